@@ -1,0 +1,121 @@
+"""What each failure means. A fault gets its kind where it arises, once, and the table here decides the rest."""
+
+from __future__ import annotations
+
+import difflib
+import errno
+from collections.abc import Iterable
+from dataclasses import dataclass
+from enum import StrEnum
+
+
+class BadInput(Exception):
+    """Something the user gave is wrong. The message names the place and the mend; commands exit with 2."""
+
+
+class Kind(StrEnum):
+    """Why an attempt failed. The values are stored in journals and results."""
+
+    RATE_LIMITED = "rate_limited"
+    MODEL_SERVER = "model_server"
+    MODEL_CONNECTION = "model_connection"
+    MODEL_AUTH = "model_auth"
+    MODEL_NOT_FOUND = "model_not_found"
+    MODEL_REQUEST = "model_request"
+    OUTAGE = "outage"
+    SANDBOX_START = "sandbox_start"
+    SANDBOX_DIED = "sandbox_died"
+    SANDBOX_AUTH = "sandbox_auth"
+    IMAGE_MISSING = "image_missing"
+    WORKER_DIED = "worker_died"
+    AGENT_CRASHED = "agent_crashed"
+    SETUP_FAILED = "setup_failed"
+    GRADING_FAILED = "grading_failed"
+    DISK_FULL = "disk_full"
+    UNKNOWN = "unknown"
+
+
+@dataclass(frozen=True)
+class Policy:
+    retry: bool = False  # try again, with a new sandbox and session
+    run_wide: bool = False  # if the first rollouts all end this way, so will the rest
+    halts: bool = False  # nothing can go on: the run stops, ready to resume
+    mend: str = ""
+
+
+POLICY: dict[Kind, Policy] = {
+    Kind.RATE_LIMITED: Policy(retry=True, run_wide=True, mend="Check the key's quota, or lower --concurrency."),
+    Kind.MODEL_SERVER: Policy(retry=True, run_wide=True, mend="Check --base-url and the model server's own log."),
+    Kind.MODEL_CONNECTION: Policy(retry=True, run_wide=True, mend="Check --base-url, and that the server is up."),
+    Kind.MODEL_AUTH: Policy(run_wide=True, mend="Check --api-key (or API_KEY)."),
+    Kind.MODEL_NOT_FOUND: Policy(run_wide=True, mend="Check --model, and the path in --base-url (often /v1)."),
+    Kind.MODEL_REQUEST: Policy(run_wide=True, mend="Check --model and the agent.model values of the task config."),
+    Kind.OUTAGE: Policy(halts=True, mend="Bring the endpoint back, or raise --outage-timeout."),
+    Kind.SANDBOX_START: Policy(retry=True),
+    Kind.SANDBOX_DIED: Policy(retry=True),
+    Kind.SANDBOX_AUTH: Policy(run_wide=True, mend="Check the sandbox provider's credentials."),
+    Kind.IMAGE_MISSING: Policy(),
+    Kind.WORKER_DIED: Policy(retry=True),
+    Kind.AGENT_CRASHED: Policy(),
+    Kind.SETUP_FAILED: Policy(),
+    Kind.GRADING_FAILED: Policy(),
+    Kind.DISK_FULL: Policy(halts=True, mend="Free some space."),
+    Kind.UNKNOWN: Policy(),
+}
+
+
+class Fault(Exception):
+    """A failure that is not the agent's doing. It never becomes a wrong answer."""
+
+    def __init__(self, kind: Kind, message: str) -> None:
+        super().__init__(kind, message)
+        self.kind = kind
+        self.message = message
+
+    def __str__(self) -> str:
+        return self.message
+
+    @property
+    def policy(self) -> Policy:
+        return POLICY[self.kind]
+
+
+class Wrecked(Exception):
+    """The agent ruined its own work. It is graded where that is possible, else a wrong answer, and carries `flag`."""
+
+    def __init__(self, flag: str, message: str) -> None:
+        super().__init__(flag, message)
+        self.flag = flag
+        self.message = message
+
+    def __str__(self) -> str:
+        return self.message
+
+
+def as_fault(error: Exception) -> Fault:
+    """Give a kind to an exception that reached the runner without one."""
+    if isinstance(error, Fault):
+        return error
+    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+        return Fault(Kind.DISK_FULL, f"the disk is full: {error}")
+    if isinstance(error, BadInput | Wrecked):  # the agent had not started, so neither is its doing
+        return Fault(Kind.SETUP_FAILED, str(error))
+    return Fault(Kind.UNKNOWN, f"{type(error).__name__}: {error}")
+
+
+def http_kind(status: int) -> Kind:
+    """The kind of a model endpoint's HTTP error."""
+    if status == 429:
+        return Kind.RATE_LIMITED
+    if status >= 500 or status in (408, 409):
+        return Kind.MODEL_SERVER
+    if status in (401, 402, 403):
+        return Kind.MODEL_AUTH
+    return Kind.MODEL_NOT_FOUND if status in (404, 405) else Kind.MODEL_REQUEST
+
+
+def choices(word: str, known: Iterable[str]) -> str:
+    """The end of a message about an unknown word: the nearest known one, if any is near, and the list."""
+    names = sorted(known)
+    near = difflib.get_close_matches(word, names, n=1)
+    return (f"Did you mean '{near[0]}'? " if near else "") + f"Known: {', '.join(names) or 'none'}."
