@@ -1,0 +1,1 @@
+"""The `uni-agent` command: arguments in, calls out."""

@@ -1,0 +1,35 @@
+"""Find a task, agent, tool, provider or parser by name: built in, by entry point, or as `package.module:Class`."""
+
+from __future__ import annotations
+
+import importlib
+from collections.abc import Mapping
+from typing import Any
+
+from uni_agent.errors import BadInput, choices
+
+
+def is_import_path(name: object) -> bool:
+    return isinstance(name, str) and ":" in name
+
+
+def load(group: str, name: str, builtin: Mapping[str, str]) -> Any:
+    """The object called `name`. Entry points of the group `uni_agent.<group>` add to `builtin`."""
+    if name in builtin:
+        return _import(builtin[name])
+    if is_import_path(name):
+        return _import(name)
+    from importlib.metadata import entry_points
+
+    installed = {point.name: point.value for point in entry_points(group=f"uni_agent.{group}")}
+    if name not in installed:
+        raise BadInput(f"unknown name '{name}'. {choices(name, {*builtin, *installed})}")
+    return _import(installed[name])
+
+
+def _import(path: str) -> Any:
+    module, _, attribute = path.partition(":")
+    try:
+        return getattr(importlib.import_module(module), attribute)
+    except (ImportError, AttributeError, SyntaxError, TypeError, ValueError) as error:
+        raise BadInput(f"cannot load '{path}': {error}. Install its package, or put it on PYTHONPATH.") from None

@@ -1,0 +1,157 @@
+"""The command line that starts one sandbox."""
+
+from __future__ import annotations
+
+import functools
+import os
+import shutil
+import subprocess
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+from uni_agent.errors import BadInput
+from uni_agent.sandbox.local.images import Image
+from uni_agent.sandbox.local.scratch import SYSTEM_FOLDERS, Scratch
+from uni_agent.sandbox.provider import KITS, SandboxSpec
+
+PIPES = "/.uni-agent/pipes"
+HOSTS = "127.0.0.1 localhost sandbox\n::1 localhost\n"
+
+# Process 1 of the sandbox, which nothing inside can kill. It starts each process on a pair of named pipes, so that
+# all inherit its limits: a process that entered from outside would get every capability back.
+# It first closes any file that the host process let it inherit. Without `set -m` jobs would ignore SIGINT.
+INIT = f"""
+for n in /proc/1/fd/*; do n=${{n##*/}}; ((n > 2)) && eval "exec $n>&-"; done
+cd -- "$1" || cd /; [ -z "$2" ] || ulimit -d "$2"; set -m; echo ready; exec >/dev/null 2>&1
+while read -r n script; do eval "bash -c $script >{PIPES}/$n.out <{PIPES}/$n.in &"; disown; done
+"""
+
+
+@dataclass(frozen=True)
+class Overlay:
+    target: str
+    lowers: list[Path]  # the lowest first
+
+
+@functools.cache
+def find_bwrap(search_path: str | None) -> tuple[str, bool]:
+    """The program, and whether it can mount overlays itself (from 0.11)."""
+    if sys.platform != "linux":
+        raise BadInput("the local provider needs Linux. Use --set sandbox.provider=docker.")
+    program = shutil.which("bwrap", path=search_path)
+    if not program:
+        raise BadInput(
+            "the local provider needs bubblewrap, and `bwrap` is not on PATH. Install it (`apt-get install bubblewrap`, "
+            "or without root `conda install -c conda-forge bubblewrap`), or use --set sandbox.provider=docker."
+        )
+    usage = subprocess.run([program, "--help"], capture_output=True, text=True, check=False)
+    return program, "--overlay-src" in usage.stdout + usage.stderr
+
+
+def command_line(spec: SandboxSpec, image: Image, scratch: Scratch, folder: Path) -> list[str]:
+    """Make the sandbox's folders, and return the command."""
+    program, has_overlay = find_bwrap(os.environ.get("PATH"))
+    overlays, read_only = _layout(image, scratch)
+    launcher, mounts = (_own_overlays if has_overlay else _outer_overlays)(overlays, folder)
+    _write_own_files(folder, spec.network)
+    memory = int((spec.options.memory_gb or 0) * (1 << 30))
+    words = [*launcher, program, "--unshare-pid", "--unshare-ipc", "--unshare-uts", "--hostname", "sandbox"]
+    words += ["--as-pid-1", "--die-with-parent", "--new-session", "--cap-drop", "ALL"]
+    words += [] if spec.network else ["--unshare-net"]
+    words += ["--unshare-user", "--uid", "0", "--gid", "0"] if os.geteuid() else []
+    words += [*mounts, "--proc", "/proc", "--dev", "/dev"]
+    words += ["--size", str(memory), "--tmpfs", "/dev/shm"] if memory and has_overlay else []
+    read_only |= {"/proc/sys": "/proc/sys", PIPES: str(folder / "pipes")}
+    if spec.kits:
+        spec.kits.mkdir(parents=True, exist_ok=True)
+        read_only[KITS] = str(spec.kits)
+    for target, source in read_only.items():
+        words += ["--ro-bind", source, target]
+    for name, value in image.env.items():
+        words += ["--setenv", name, value]
+    return [*words, "bash", "--norc", "-c", INIT, "init", image.workdir, str(memory >> 10 or "")]
+
+
+def _layout(image: Image, scratch: Scratch) -> tuple[list[Overlay], dict[str, str]]:
+    """The overlays, and the host folders that are shown read-only."""
+    own = [image.rootfs] if image.rootfs else []
+    if image.complete:
+        return [Overlay("/", own)], {}
+    overlays, read_only = [Overlay("/", [scratch.system_layer(), *own])], {}
+    for name in ("usr", *SYSTEM_FOLDERS):
+        host = Path("/", name)
+        if host.is_symlink() or not host.is_dir():
+            continue
+        added = [root / name for root in own if (root / name).is_dir() and not (root / name).is_symlink()]
+        if added or not _has_mounts_below(str(host)):
+            overlays.append(Overlay(str(host), [host, *added]))
+        else:  # an overlay would hide those mounts, and without root the kernel refuses it
+            read_only[str(host)] = str(host)
+    return overlays, read_only
+
+
+@functools.cache
+def _has_mounts_below(folder: str) -> bool:
+    return f" {folder}/".encode() in Path("/proc/self/mounts").read_bytes()
+
+
+def _layer_folders(folder: Path, index: int) -> tuple[str, str]:
+    upper, work = f"{folder}/upper{index}", f"{folder}/work{index}"
+    os.mkdir(upper)
+    os.chmod(upper, 0o755)
+    os.mkdir(work)
+    return upper, work
+
+
+def _own_overlays(overlays: list[Overlay], folder: Path) -> tuple[list[str], list[str]]:
+    mounts = []
+    for index, overlay in enumerate(overlays):
+        for lower in overlay.lowers:
+            mounts += ["--overlay-src", str(lower)]
+        mounts += ["--overlay", *_layer_folders(folder, index), overlay.target]
+    return [], mounts
+
+
+def _outer_overlays(overlays: list[Overlay], folder: Path) -> tuple[list[str], list[str]]:
+    """For an older bubblewrap: mount them in a namespace around it. Links keep odd characters out of the options."""
+    script, mounts = ['cd "$0"'], []
+    for index, overlay in enumerate(overlays):
+        _layer_folders(folder, index)
+        (folder / f"merged{index}").mkdir()
+        links = [f"lower{index}-{depth}" for depth in range(len(overlay.lowers))]
+        for link, lower in zip(links, overlay.lowers, strict=True):
+            (folder / link).symlink_to(lower)
+        options = f"lowerdir={':'.join(reversed(links))},upperdir=upper{index},workdir=work{index},userxattr"
+        script.append(f"mount -t overlay -o {options} overlay merged{index}")
+        mounts += ["--bind", f"{folder}/merged{index}", overlay.target]
+    unshare = [shutil.which("unshare") or "/usr/bin/unshare", "--mount", *(["--map-root-user"] if os.geteuid() else [])]
+    return [*unshare, "/bin/sh", "-c", " && ".join([*script, 'exec env -i "$@"']), str(folder)], mounts
+
+
+def _write_own_files(folder: Path, network: bool) -> None:
+    """What a container engine would add to an image."""
+    (folder / "pipes").mkdir()
+    (folder / "upper0/tmp").mkdir()
+    (folder / "upper0/tmp").chmod(0o1777)
+    etc = folder / "upper0/etc"
+    etc.mkdir()
+    (etc / "hosts").write_text(HOSTS)
+    if network and os.path.exists("/etc/resolv.conf"):
+        shutil.copyfile("/etc/resolv.conf", etc / "resolv.conf")
+
+
+def explain(complaint: str) -> str:
+    """The mend for what bubblewrap said when it could not start."""
+    if "overlay" in complaint:
+        return (
+            "The sandbox folder must be on a file system that can hold an overlay, such as ext4, xfs or tmpfs (not NFS "
+            "or another overlay): set UNI_AGENT_SANDBOX_DIR. Without root, Linux 5.11 or later is needed."
+        )
+    if "execvp" in complaint:
+        return "The image needs bash and coreutils, built for this machine's processor."
+    return (
+        "The kernel must allow user namespaces: `sysctl -w user.max_user_namespaces=15000`, and on Ubuntu "
+        "`sysctl -w kernel.apparmor_restrict_unprivileged_userns=0`. In a container, start it with --privileged. "
+        "Or use --set sandbox.provider=docker."
+    )

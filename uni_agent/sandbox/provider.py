@@ -1,0 +1,106 @@
+"""The seam for sandbox providers: start, stop, and processes with byte streams."""
+
+from __future__ import annotations
+
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import ClassVar, Protocol
+
+from uni_agent import plugins
+from uni_agent.schema import Amount, Config
+
+BUILTIN = {
+    "local": "uni_agent.sandbox.local.provider:LocalProvider",
+}
+
+# Where a sandbox sees kits: programs that we bring, such as an agent's CLI, each in a folder of its own.
+KITS = "/.uni-agent/kits"
+
+
+class ProviderConfig(Config):
+    """`sandbox.sandbox_kwargs`. A provider's own keys go in a subclass."""
+
+    memory_gb: Amount | None = None
+    cpu: Amount | None = None
+
+
+@dataclass(frozen=True)
+class SandboxSpec:
+    """All that a provider needs to start one sandbox."""
+
+    provider: str = "local"
+    image: str | None = None
+    network: bool = False
+    lifetime: float = 3600  # seconds after which a provider with a clock of its own ends the sandbox
+    label: str = "unnamed"  # the run's, for `clean`: letters, digits, '.', '_' and '-', at most 63
+    options: ProviderConfig = field(default_factory=ProviderConfig)
+    kits: Path | None = None  # the host folder that holds kits, if the agent may ask for one
+    build: Mapping[str, bytes] | None = None  # a Dockerfile and its context, by path, for use when there is no image
+
+
+class Stream(Protocol):
+    """The standard input and output of one process. A broken link to the sandbox raises a Fault."""
+
+    async def write(self, data: bytes) -> None:
+        """Send bytes, waiting for room. They are dropped if the process has ended."""
+
+    async def read(self) -> bytes:
+        """The next bytes, or b"" at the end. A cancelled read loses nothing."""
+
+    async def close(self) -> None:
+        """End the process's input and let go of its output. May be called twice."""
+
+
+class Provider(ABC):
+    """One sandbox. Each failure leaves as a Fault of the right kind."""
+
+    Config: ClassVar[type[ProviderConfig]] = ProviderConfig
+    grading_network: ClassVar[bool] = True  # the default of `sandbox.grading_network`
+
+    def __init__(self, spec: SandboxSpec) -> None:
+        self.spec = spec
+
+    @classmethod  # noqa: B027
+    def validate(cls, spec: SandboxSpec) -> None:
+        """Raise BadInput for a spec that this provider cannot honour. Called for every row, so it must be quick."""
+
+    @classmethod  # noqa: B027
+    async def preflight(cls, spec: SandboxSpec) -> None:
+        """Raise BadInput, with the mend, if no sandbox can start here. Called once before a run."""
+
+    @classmethod
+    async def clean(cls, label: str | None, options: ProviderConfig) -> int:
+        """Remove what dead runs left, only those with `label` if given, and return how many sandboxes that was."""
+        return 0
+
+    @abstractmethod
+    async def start(self) -> None: ...
+
+    @abstractmethod
+    async def spawn(self, script: str) -> Stream:
+        """Start `bash -c script` in the image's folder and environment. Its standard error is dropped."""
+
+    @abstractmethod
+    async def check(self) -> None:
+        """Return if the sandbox is sound. Raise a Fault if it is gone, or Wrecked if it ran out of memory."""
+
+    @abstractmethod
+    async def stop(self) -> None:
+        """End every process and free everything. Also called after a start that failed or was cancelled."""
+
+    async def share_kit(self, name: str) -> bool:
+        """Make `spec.kits / name` readable at `KITS/name`, or return False to have it uploaded."""
+        return False
+
+
+def load_provider(name: str) -> type[Provider]:
+    provider: type[Provider] = plugins.load("providers", name, BUILTIN)
+    return provider
+
+
+def cache_folder() -> Path:
+    """Where downloads that outlive a run are kept."""
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "uni-agent"

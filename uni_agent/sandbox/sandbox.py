@@ -1,0 +1,258 @@
+"""What tasks, tools and agents hold: commands and files in a sandbox of any provider."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import os
+from collections.abc import AsyncIterator, Coroutine, Mapping
+from typing import Any, Self
+
+from uni_agent.errors import Fault, Kind, Wrecked
+from uni_agent.sandbox.channel import LOOP, Channel
+from uni_agent.sandbox.output import HeadTail
+from uni_agent.sandbox.process import KILLED, TAG, ExecResult, Process, kill_script, wrap
+from uni_agent.sandbox.provider import SandboxSpec, load_provider
+from uni_agent.sandbox.quoting import exports, quote
+
+OUTPUT_LIMIT = 16 << 20
+FILE_LIMIT = 256 << 20
+FILE_TIMEOUT = 600
+SPAWN_TIMEOUT = 300
+
+
+class FileError(Exception):
+    """A file in a living sandbox cannot be read or written."""
+
+
+class Sandbox:
+    """Use as `async with Sandbox(spec) as sandbox`; it is stopped on every path out."""
+
+    def __init__(self, spec: SandboxSpec) -> None:
+        self.spec = spec
+        self.provider = load_provider(spec.provider)(spec)
+        # A task sets these in `prepare`; they hold for every later command.
+        self.workdir: str | None = None
+        self.env: dict[str, str] = {}
+        self.user: str | None = None
+        self.activate = ""  # bash that an agent's shell runs after ~/.bashrc
+        self._channels: set[Channel] = set()
+        self._idle: dict[str, Channel] = {}
+        self._chores: set[asyncio.Task[None]] = set()
+
+    async def __aenter__(self) -> Self:
+        try:
+            await self.provider.start()
+        except BaseException:
+            await self.stop()
+            raise
+        return self
+
+    async def __aexit__(self, *exc_info: object) -> None:
+        await self.stop()
+
+    async def stop(self) -> None:
+        """Stop the sandbox. A cancellation waits until that is done."""
+        stopping = asyncio.ensure_future(self._stop())
+        cancelled = False
+        while not stopping.done():
+            try:
+                await asyncio.wait([stopping])
+            except asyncio.CancelledError:
+                cancelled = True
+        if cancelled:
+            raise asyncio.CancelledError
+        with contextlib.suppress(Fault):  # its lifetime or `clean` ends it; the work done in it still stands
+            stopping.result()
+
+    async def _stop(self) -> None:
+        for chore in self._chores:
+            chore.cancel()
+        await asyncio.gather(*self._chores, return_exceptions=True)
+        try:
+            await self.provider.stop()
+        finally:
+            for channel in list(self._channels):
+                await self.close_channel(channel)
+
+    def prelude(self, cwd: str | None = None, env: Mapping[str, str] | None = None) -> str:
+        """Bash that enters the task's folder and environment. A folder that is gone leaves the command in `/`."""
+        folder = cwd or self.workdir
+        enter = f"cd -- {quote(folder)} 2>/dev/null || cd /; " if folder else ""
+        return enter + exports({**self.env, **(env or {})})
+
+    def agent_prelude(self) -> str:
+        """Bash that gives an agent what a person's terminal would have: images set up their Python in ~/.bashrc."""
+        rc = f"PS1='$ '; [ -r ~/.bashrc ] && . ~/.bashrc\n{self.activate}\n"
+        return f"{{ {rc}}} </dev/null >/dev/null 2>&1; set +eu; {self.prelude()}"
+
+    async def open_channel(self, user: str | None = None) -> Channel:
+        """A bash of its own. Send it `exec PROGRAM` and its stream is that program's. `user=""` is the image's."""
+        user = self._user(user)
+        for pause in (0.05, 0.5, 2, 0):
+            try:
+                async with asyncio.timeout(SPAWN_TIMEOUT):
+                    channel = Channel(await self.provider.spawn(LOOP))
+                    self._channels.add(channel)
+                    if await channel.greet() and (not user or await _become(channel, user)):
+                        return channel
+            except TimeoutError:
+                await self.provider.check()
+                raise Fault(Kind.SANDBOX_DIED, f"the sandbox started no process in {SPAWN_TIMEOUT} s") from None
+            await self.close_channel(channel)
+            await asyncio.sleep(pause)
+            await self.provider.check()
+        raise Wrecked("sandbox_wrecked", f"bash does not start in the sandbox{f' as user {user}' if user else ''}")
+
+    async def close_channel(self, channel: Channel) -> None:
+        self._channels.discard(channel)
+        with contextlib.suppress(Fault):
+            await channel.stream.close()
+
+    def retire(self, channel: Channel) -> None:
+        """Drop the channel's output from now on. Closing it would kill a background job at its next write."""
+        self._in_background(self._drain(channel))
+
+    async def _drain(self, channel: Channel) -> None:
+        with contextlib.suppress(Fault):
+            await channel.send("exit")
+            while await channel.until_frame(lambda _: None) is not None:
+                pass
+        await self.close_channel(channel)
+
+    def _in_background(self, work: Coroutine[Any, Any, None]) -> None:
+        chore = asyncio.create_task(work)
+        self._chores.add(chore)
+        chore.add_done_callback(self._chores.discard)
+
+    def _user(self, user: str | None) -> str:
+        return (self.user or "") if user is None else user
+
+    @contextlib.asynccontextmanager
+    async def start_process(
+        self,
+        command: str,
+        *,
+        stdin: bytes = b"",
+        cwd: str | None = None,
+        env: Mapping[str, str] | None = None,
+        user: str | None = None,
+        split_stderr: bool = False,
+        tidy: bool = False,
+    ) -> AsyncIterator[Process]:
+        """Run bash text, and read its output as it comes. Leaving before its end kills it and all that it started.
+
+        With `split_stderr` the command has not ended while a background job holds its standard error.
+        `tidy` promises that it leaves no background job, so its channel can serve the next command.
+        """
+        user = self._user(user)
+        channel = await self._take_channel(user)
+        process = Process(channel, os.urandom(6).hex())
+        prelude = self.prelude(cwd, {**(env or {}), TAG: process.tag})
+        await channel.send(wrap(channel, prelude, command, len(stdin), split_stderr))
+        if stdin:
+            self._in_background(_feed(channel, stdin))
+        try:
+            yield process
+        finally:
+            if process.status is None and not tidy:
+                await self.kill(process)
+            if tidy and process.status is not None and not process.lost and user not in self._idle:
+                self._idle[user] = channel
+            else:
+                self.retire(channel)
+        if process.lost:
+            await self.check()
+
+    async def _take_channel(self, user: str) -> Channel:
+        if channel := self._idle.pop(user, None):
+            if await channel.is_open():
+                return channel
+            await self.close_channel(channel)
+        return await self.open_channel(user)
+
+    async def exec(
+        self,
+        command: str,
+        *,
+        timeout: float | None = None,
+        limit: int = OUTPUT_LIMIT,
+        stdin: bytes = b"",
+        cwd: str | None = None,
+        env: Mapping[str, str] | None = None,
+        user: str | None = None,
+        split_stderr: bool = False,
+        tidy: bool = False,
+    ) -> ExecResult:
+        """Run bash text to its end, keeping the head and tail of output past `limit`. See `start_process`."""
+        output = HeadTail(limit)
+        async with self.start_process(
+            command, stdin=stdin, cwd=cwd, env=env, user=user, split_stderr=split_stderr, tidy=tidy
+        ) as process:
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(timeout):
+                    await process.drain(output.add)
+            if process.status is None and tidy:
+                await self.kill(process)
+        status = KILLED if process.status is None else process.status
+        return ExecResult(status, output.value(), process.stderr, process.status is None, output.cut)
+
+    async def kill(self, process: Process) -> None:
+        """Kill a command and all that it started, daemons included. Works after its end too."""
+        with contextlib.suppress(Fault, Wrecked):  # whatever uses the sandbox next finds that out
+            await self.control(kill_script(process.channel.pid, tag=process.tag))
+
+    async def control(self, script: str) -> None:
+        """Run a script of ours as the image's user, and give up on it after a while."""
+        async with self.start_process(script, user="", tidy=True) as process:
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(30):
+                    await process.drain(lambda _: None)
+
+    async def check(self) -> None:
+        """Tell a killed process from a dead sandbox, which raises a Fault. A dying one starts no new process."""
+        await self.close_channel(await self.open_channel(""))
+        await self.provider.check()
+
+    async def read_file(self, path: str, *, limit: int = FILE_LIMIT, user: str | None = None) -> bytes:
+        script = f"""p={quote(path)}
+        if [ -f "$p" ]; then head -c {limit + 1} <"$p"
+        elif [ -d "$p" ]; then echo "it is a folder" >&2; exit 1
+        elif [ -e "$p" ]; then echo "it is not a regular file" >&2; exit 1
+        else echo "no such file" >&2; exit 1; fi"""
+        done = await self.exec(script, limit=limit, timeout=FILE_TIMEOUT, user=user, split_stderr=True, tidy=True)
+        if done.cut:
+            raise FileError(f"cannot read {path}: it is larger than {limit} bytes")
+        if not done.ok:
+            raise FileError(f"cannot read {path}: {_reason(done)}")
+        return done.output
+
+    async def write_file(self, path: str, data: bytes, *, user: str | None = None) -> None:
+        """Write in place, so that mode, owner and links stay. Missing folders are made."""
+        script = f"""p={quote(path)}
+        if [ -e "$p" ] && [ ! -f "$p" ]; then echo "it is not a regular file"; exit 1; fi
+        if [[ $p == ?*/* && ! -d ${{p%/*}} ]]; then mkdir -p -- "${{p%/*}}" || exit; fi
+        cat >"$p" """
+        done = await self.exec(script, stdin=data, timeout=FILE_TIMEOUT, user=user, tidy=True)
+        if not done.ok:
+            raise FileError(f"cannot write {path}: {_reason(done)}")
+
+
+async def _feed(channel: Channel, data: bytes) -> None:
+    with contextlib.suppress(Fault):  # the reader of the output meets it too
+        await channel.stream.write(data)
+
+
+async def _become(channel: Channel, user: str) -> bool:
+    await channel.send(f"""u={quote(user)}; loop={quote(LOOP)}
+    home=$(getent passwd "$u" | cut -d: -f6); export HOME=${{home:-/}} USER=$u
+    if [ "$(id -u "$u")" = "$(id -u)" ]; then exec bash -c "$loop"
+    elif [ -z "$home" ]; then exec setpriv --reuid "$u" --regid 0 --clear-groups bash -c "$loop"
+    elif command -v setpriv >/dev/null; then
+      exec setpriv --reuid "$u" --regid "$(id -g "$u")" --init-groups bash -c "$loop"
+    else exec su -m -s "$BASH" -c "$loop" -- "$u"; fi""")
+    return await channel.greet()
+
+
+def _reason(done: ExecResult) -> str:
+    return "it took too long" if done.timed_out else done.tail().rpartition(": ")[2] or f"status {done.status}"

@@ -1,0 +1,88 @@
+"""The seam for task families. The sandbox's life, retries and outcomes are the runner's."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, Generic, Literal, TypeVar
+
+from pydantic import ConfigDict, Field
+
+from uni_agent import plugins
+from uni_agent.errors import Fault, Kind
+from uni_agent.sandbox import Sandbox, SandboxSpec
+from uni_agent.schema import Config, Text
+
+BUILTIN = {
+    "command": "uni_agent.tasks.command:CommandTask",
+    "swe_bench": "uni_agent.tasks.swe_bench.task:SweBenchTask",
+}
+
+
+class TaskMetadata(Config):
+    """A row's `metadata`. It may hold further keys."""
+
+    model_config = ConfigDict(extra="allow")
+
+    instance_id: Text = Field(min_length=1, max_length=512)
+
+
+@dataclass(frozen=True)
+class TaskOptions:
+    eval_timeout: float = 1800
+    grading: Literal["strict", "official"] = "strict"
+
+
+@dataclass(frozen=True)
+class Grade:
+    resolved: bool
+    reward: float | None = None  # for partial credit; unset means 1 if resolved, else 0
+    timed_out: bool = False  # the tests passed `eval_timeout`
+    output: bytes = b""  # kept as test_output.txt
+    flags: tuple[str, ...] = ()
+    details: dict[str, Any] = field(default_factory=dict)  # kept as grade.json; `failed_tests` is a list of names
+
+
+Metadata = TypeVar("Metadata", bound=TaskMetadata)
+
+
+class Task(ABC, Generic[Metadata]):
+    """One row's task. An object serves one attempt; making it does no work, since validation makes one too.
+
+    Raise Fault for what is not the agent's doing, and Wrecked for work that the agent ruined.
+    """
+
+    Config: ClassVar[type[TaskMetadata]] = TaskMetadata
+    # If true, the agent's work is its patch, and `grade` gets a fresh sandbox on which `prepare` has not run.
+    graded_by_patch: ClassVar[bool] = False
+    answer_fields: ClassVar[frozenset[str]] = frozenset()  # metadata that a prompt may not show, beyond the usual
+
+    def __init__(self, metadata: Metadata, options: TaskOptions) -> None:
+        self.metadata = metadata
+        self.options = options
+
+    def sandbox_spec(self, spec: SandboxSpec) -> SandboxSpec:
+        """The sandbox that this task needs, given the configured one. Raise BadInput if that cannot serve."""
+        return spec
+
+    def has_solution(self) -> bool:
+        return type(self).solve is not Task.solve
+
+    async def prepare(self, sandbox: Sandbox) -> None:  # noqa: B027
+        """Make the sandbox ready for the agent."""
+
+    async def solve(self, sandbox: Sandbox) -> None:
+        """Apply the reference solution, for the agent `oracle`."""
+        raise Fault(Kind.SETUP_FAILED, "this task has no reference solution")
+
+    async def take_patch(self, sandbox: Sandbox) -> bytes | None:
+        """The agent's change, kept as patch.diff. Also called after a fault, to save the work so far."""
+        return None
+
+    @abstractmethod
+    async def grade(self, sandbox: Sandbox, patch: bytes | None) -> Grade: ...
+
+
+def load_task(name: str) -> type[Task[Any]]:
+    task: type[Task[Any]] = plugins.load("tasks", name, BUILTIN)
+    return task
