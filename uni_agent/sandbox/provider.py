@@ -14,6 +14,9 @@ from uni_agent.schema import Amount, Config
 
 BUILTIN = {
     "local": "uni_agent.sandbox.local.provider:LocalProvider",
+    "docker": "uni_agent.sandbox.docker.provider:DockerProvider",
+    "modal": "uni_agent.sandbox.modal.provider:ModalProvider",
+    "vefaas": "uni_agent.sandbox.vefaas.provider:VefaasProvider",
 }
 
 # Where a sandbox sees kits: programs that we bring, such as an agent's CLI, each in a folder of its own.

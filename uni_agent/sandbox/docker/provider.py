@@ -1,0 +1,193 @@
+"""The life of one container."""
+
+from __future__ import annotations
+
+import asyncio
+import os
+import weakref
+from typing import Annotated, Literal
+
+from pydantic import Field, field_validator
+
+from uni_agent.errors import BadInput, Fault, Kind, Wrecked
+from uni_agent.sandbox.container import OWNER, RUN, is_leftover, main_process, marks, succeeds, validate_source
+from uni_agent.sandbox.docker import images
+from uni_agent.sandbox.docker.client import TIMEOUT, Client
+from uni_agent.sandbox.docker.link import WRAPPER, ProgramLink, SocketLink
+from uni_agent.sandbox.image_map import DEFAULT_IMAGE, platform_of
+from uni_agent.sandbox.provider import KITS, Provider, ProviderConfig, SandboxSpec, Stream
+from uni_agent.sandbox.pumped import once, settled
+from uni_agent.sandbox.quoting import quote
+from uni_agent.schema import Text
+
+HOST_KITS = "/.uni-agent/host-kits"
+Word = Annotated[Text, Field(pattern=r"^[^\x00]*$")]
+
+
+class DockerConfig(ProviderConfig):
+    pull_policy: Literal["missing", "always", "never"] = "missing"
+    run_args: tuple[Word, ...] = ()
+    entrypoint: Word | None = None
+    command: tuple[Word, ...] | None = None
+    docker_binary: Word = "docker"
+    container_name: Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9_.-]{0,99}$")] | None = None
+    platform: Annotated[str, Field(pattern=r"^[a-z0-9_/]+$")] | None = None
+
+    @field_validator("run_args")
+    @classmethod
+    def _leave_our_flags(cls, words: tuple[str, ...]) -> tuple[str, ...]:
+        for flag, key in (("--name", "container_name"), ("--entrypoint", "entrypoint"), ("--pull", "pull_policy")):
+            if _has_flag(words, flag):
+                raise ValueError(f"may not hold {flag}. Set sandbox_kwargs.{key} instead.")
+        return words
+
+
+def _has_flag(words: tuple[str, ...], *flags: str) -> bool:
+    return any(word.partition("=")[0] in flags for word in words)
+
+
+def _options(options: ProviderConfig) -> DockerConfig:
+    return options if isinstance(options, DockerConfig) else DockerConfig(**options.model_dump())
+
+
+class DockerProvider(Provider):
+    Config = DockerConfig
+
+    def __init__(self, spec: SandboxSpec) -> None:
+        super().__init__(spec)
+        self._options = _options(spec.options)
+        self._client = Client(self._options.docker_binary)
+        self.name = f"{self._options.container_name or 'uni-agent'}-{os.urandom(6).hex()}"
+        self._link: ProgramLink | SocketLink = ProgramLink(self._client, self.name)
+        self._creation: asyncio.Task[None] | None = None
+        self._workdir = "/"
+        self._streams: weakref.WeakSet[Stream] = weakref.WeakSet()
+
+    @classmethod
+    def validate(cls, spec: SandboxSpec) -> None:
+        validate_source(spec)
+
+    @classmethod
+    async def preflight(cls, spec: SandboxSpec) -> None:
+        options = _options(spec.options)
+        client = await _reach(options)
+        if options.run_args and not (answer := await client.ask("run", "--help", *options.run_args)).ok:
+            raise BadInput(f"sandbox.sandbox_kwargs.run_args: {answer.complaint.splitlines()[0]}. Mend or remove it.")
+
+    @classmethod
+    async def clean(cls, label: str | None, options: ProviderConfig) -> int:
+        client = await _reach(_options(options))
+        listed = await client.ask("ps", "--all", "--quiet", "--filter", f"label={RUN}" + (f"={label}" if label else ""))
+        if not listed.ok:
+            raise Fault(Kind.SANDBOX_START, f"cannot list containers: {listed.complaint}")
+        if not listed.text:
+            return 0
+        row = "{{.Id}} " + " ".join(f'{{{{index .Config.Labels "{key}"}}}}' for key in (RUN, OWNER))
+        found = await client.ask("container", "inspect", "--format", row, *listed.text.split())
+        rows = [words for line in found.text.splitlines() if len(words := line.split()) == 3]
+        dead = [name for name, run, owner in rows if is_leftover({RUN: run, OWNER: owner}, label)]
+        await asyncio.gather(*(_remove(client, name) for name in dead))
+        return len(dead)
+
+    async def start(self) -> None:
+        address = await self._client.address()
+        if address.startswith("unix://"):
+            self._link = SocketLink(address.removeprefix("unix://"), self.name)
+        nearby = address.startswith("unix://") or not (address or os.environ.get("CONTAINER_HOST"))
+        image, platform = await self._image()
+        self._creation = asyncio.create_task(self._create(image, [*platform, *self._flags(nearby)]))
+        await asyncio.shield(self._creation)
+        found = await self._link.inspect()
+        if not found["State"]["Running"]:
+            said = await self._client.ask("logs", "--tail", "5", self.name)
+            raise Fault(Kind.SETUP_FAILED, f"the container of '{image}' ended at once: {said.complaint or said.text}")
+        self._workdir = found["Config"].get("WorkingDir") or "/"
+
+    async def _image(self) -> tuple[str, list[str]]:
+        image = self.spec.image or DEFAULT_IMAGE
+        wanted = self._options.platform or platform_of(image)
+        platform = ["--platform", wanted] if wanted else []
+        if not self.spec.image and (files := self.spec.build):
+            image = images.build_tag(files, platform)
+            await once(("docker build", image), lambda: images.build(self._client, files, platform))
+        else:
+            policy = self._options.pull_policy
+            await once(("docker pull", image, wanted), lambda: images.pull(self._client, image, platform, policy))
+        return image, platform
+
+    def _flags(self, nearby: bool) -> list[str]:
+        spec, options = self.spec, self._options
+        # With no init before it, the main process is process 1, which nothing in the container can kill.
+        words = ["--name", self.name, "--user", "0", "--init=false", "--no-healthcheck", "--stop-signal", "SIGKILL"]
+        words += [f"--label={key}={value}" for key, value in marks(spec.label).items()]
+        if not spec.network and not _has_flag(options.run_args, "--network", "--net"):
+            words += ["--network", "none"]
+        if options.memory_gb:
+            words += [f"--{flag}={int(options.memory_gb * (1 << 30))}" for flag in ("memory", "memory-swap")]
+        if options.cpu:
+            words += [f"--cpus={options.cpu:g}"]
+        if spec.kits and nearby and ":" not in str(kits := spec.kits.resolve()):
+            kits.mkdir(parents=True, exist_ok=True)
+            words += ["--volume", f"{kits}:{HOST_KITS}:ro"]
+        return [*words, *options.run_args]
+
+    async def _create(self, image: str, flags: list[str]) -> None:
+        program, *arguments = main_process(self.spec.lifetime)
+        arguments += [*filter(None, [self._options.entrypoint]), *(self._options.command or ())]
+        words = ["run", "--detach", "--pull", "never", *flags, "--entrypoint", program, image, *arguments]
+        answer = await self._client.ask(*words)
+        if "executable file" in answer.complaint and not answer.ok:
+            raise Fault(Kind.SETUP_FAILED, f"image '{image}' needs bash and coreutils: {answer.complaint}")
+        if not answer.ok:
+            raise Fault(images.start_kind(answer.complaint), f"the container did not start: {answer.complaint}")
+
+    async def spawn(self, script: str) -> Stream:
+        try:
+            stream = await self._link.execute(["bash", "-c", WRAPPER, script, self._workdir])
+        except Fault:
+            await self.check()  # which knows why
+            raise
+        self._streams.add(stream)
+        return stream
+
+    async def check(self) -> None:
+        state = (await self._link.inspect())["State"]
+        if state["Running"] and not state.get("Paused"):
+            return
+        if state.get("OOMKilled") and state["ExitCode"] == 137:
+            raise Wrecked("out_of_memory", "the container ran out of memory")
+        if state["Status"] == "exited" and state["ExitCode"] == 0:
+            raise Fault(Kind.SANDBOX_DIED, f"the container's lifetime of {self.spec.lifetime:.0f} s is over")
+        raise Fault(Kind.SANDBOX_DIED, f"the container was stopped from outside: it is {state['Status']}")
+
+    async def share_kit(self, name: str) -> bool:
+        """A daemon in a virtual machine, or outside our own container, may have mounted an empty folder."""
+        source, target = quote(f"{HOST_KITS}/{name}"), quote(f"{KITS}/{name}")
+        return await succeeds(self, f"ls {source}/ && mkdir -p {KITS} && ln -sfn {source} {target}")
+
+    async def stop(self) -> None:
+        creation, self._creation = self._creation, None
+        await settled(creation, 2 * TIMEOUT)
+        await asyncio.gather(*(stream.close() for stream in list(self._streams)))
+        if creation:
+            await _remove(self._client, self.name)
+
+
+async def _reach(options: DockerConfig) -> Client:
+    client = Client(options.docker_binary)
+    client.require()
+    if not (answer := await client.ask("version", timeout=60)).ok:
+        raise BadInput(
+            f"`{client.program}` cannot reach its daemon: {answer.complaint} Start Docker (or `podman system service`), "
+            "check DOCKER_HOST and that you may use its socket, or use --set sandbox.provider=local."
+        )
+    return client
+
+
+async def _remove(client: Client, container: str) -> None:
+    for pause in (0.5, 2, 0):
+        answer = await client.ask("rm", "--force", "--volumes", container)
+        if answer.ok or "no such container" in answer.complaint.lower():
+            return
+        await asyncio.sleep(pause)
+    raise Fault(Kind.SANDBOX_DIED, f"cannot remove container {container}: {answer.complaint}")
