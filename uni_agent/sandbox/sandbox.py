@@ -6,7 +6,7 @@ import asyncio
 import contextlib
 import os
 from collections.abc import AsyncIterator, Coroutine, Mapping
-from typing import Any, Self
+from typing import Any, Final, Literal, Self
 
 from uni_agent.errors import Fault, Kind, Wrecked
 from uni_agent.sandbox.channel import LOOP, Channel
@@ -23,6 +23,10 @@ SPAWN_TIMEOUT = 300
 
 class FileError(Exception):
     """A file in a living sandbox cannot be read or written."""
+
+    def __init__(self, message: str, problem: Literal["missing", "folder", "other"] = "other") -> None:
+        super().__init__(message)
+        self.problem = problem
 
 
 class Sandbox:
@@ -217,14 +221,15 @@ class Sandbox:
     async def read_file(self, path: str, *, limit: int = FILE_LIMIT, user: str | None = None) -> bytes:
         script = f"""p={quote(path)}
         if [ -f "$p" ]; then head -c {limit + 1} <"$p"
-        elif [ -d "$p" ]; then echo "it is a folder" >&2; exit 1
+        elif [ -d "$p" ]; then echo "it is a folder" >&2; exit 21
         elif [ -e "$p" ]; then echo "it is not a regular file" >&2; exit 1
-        else echo "no such file" >&2; exit 1; fi"""
+        else echo "no such file" >&2; exit 20; fi"""
         done = await self.exec(script, limit=limit, timeout=FILE_TIMEOUT, user=user, split_stderr=True, tidy=True)
         if done.cut:
             raise FileError(f"cannot read {path}: it is larger than {limit} bytes")
         if not done.ok:
-            raise FileError(f"cannot read {path}: {_reason(done)}")
+            problem: Final = "missing" if done.status == 20 else "folder" if done.status == 21 else "other"
+            raise FileError(f"cannot read {path}: {_reason(done)}", problem)
         return done.output
 
     async def write_file(self, path: str, data: bytes, *, user: str | None = None) -> None:

@@ -1,0 +1,77 @@
+"""The seam for agents. The deadline, the log and the trajectory file are the runner's."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from typing import Any, ClassVar, Generic, TypeVar
+
+from uni_agent import plugins
+from uni_agent.model import ModelConfig, ModelLink
+from uni_agent.results.record import Stop
+from uni_agent.results.recorder import Recorder
+from uni_agent.sandbox import Sandbox, SandboxSpec
+from uni_agent.schema import Config, Seconds
+
+BUILTIN = {
+    "react": "uni_agent.agents.react:ReactAgent",
+    "oracle": "uni_agent.agents.baselines:OracleAgent",
+    "nop": "uni_agent.agents.baselines:NopAgent",
+}
+
+
+class AgentConfig(Config):
+    """`agent`. An agent's own keys go in a subclass."""
+
+    name: str
+    model: ModelConfig = ModelConfig()
+    run_timeout: Seconds | None = None
+
+
+@dataclass(frozen=True)
+class Episode:
+    """What an agent works with."""
+
+    sandbox: Sandbox
+    messages: list[dict[str, Any]]  # already recorded
+    raw_prompt: list[dict[str, Any]]  # the row's, before any template
+    link: ModelLink | None  # None for an agent that needs no model
+    recorder: Recorder
+    solve: Callable[[Sandbox], Awaitable[None]]  # the task's reference solution
+
+    @property
+    def model(self) -> ModelLink:
+        assert self.link, "this agent's class says that it needs no model"
+        return self.link
+
+
+Settings = TypeVar("Settings", bound=AgentConfig)
+
+
+class Agent(ABC, Generic[Settings]):
+    """An object serves one attempt; making it does no work, since validation makes one too."""
+
+    Config: ClassVar[type[AgentConfig]] = AgentConfig
+    needs_model: ClassVar[bool] = True
+    renders_own_prompt: ClassVar[bool] = False  # it gets the row's prompt, whatever `prompt_template` says
+
+    def __init__(self, config: Settings) -> None:
+        self.config = config
+
+    def sandbox_spec(self, spec: SandboxSpec) -> SandboxSpec:
+        """The sandbox that this agent needs, given the task's. Raise BadInput if that cannot serve."""
+        return spec
+
+    async def prepare(self, sandbox: Sandbox) -> None:  # noqa: B027
+        """Put into the sandbox what the agent needs. This is before its clock starts."""
+
+    @abstractmethod
+    async def run(self, episode: Episode) -> Stop:
+        """Work, record each step, and say why it ended. It is cancelled at `run_timeout`, and must then stop all
+        that it runs in the sandbox."""
+
+
+def load_agent(name: str) -> type[Agent[Any]]:
+    agent: type[Agent[Any]] = plugins.load("agents", name, BUILTIN)
+    return agent

@@ -1,0 +1,112 @@
+"""What all the rollouts of a process know about one endpoint, so that they hold back together."""
+
+from __future__ import annotations
+
+import asyncio
+import math
+import time
+from collections import deque
+from collections.abc import Awaitable, Callable
+
+from uni_agent.errors import Fault, Kind
+
+Probe = Callable[[], Awaitable[bool]]
+
+
+class Gate:
+    """After a 429 no request goes out for a while, and then fewer at once; each success lets one more through."""
+
+    def __init__(self, name: str, outage_timeout: float) -> None:
+        self.name = name
+        self.outage_timeout = outage_timeout
+        self.back_since = -math.inf  # when the last outage ended
+        self.down = False
+        self._closed_until = 0.0
+        self._width = math.inf
+        self._in_flight = 0
+        self._queue: deque[asyncio.Future[None]] = deque()
+        self._watch: asyncio.Task[bool | None] | None = None
+
+    @property
+    def is_open(self) -> bool:
+        return not self.down and self._in_flight < self._width and self.closed_for == 0
+
+    @property
+    def closed_for(self) -> float:
+        return max(self._closed_until - time.monotonic(), 0)
+
+    async def wait(self) -> None:
+        """Return once the endpoint is neither down nor telling us to back off."""
+        while self.down or self.closed_for:
+            if self.down:
+                await self._outcome_of_watch()
+            await asyncio.sleep(self.closed_for)
+
+    async def enter(self) -> None:
+        await self.wait()
+        while self._in_flight >= self._width:
+            turn = asyncio.get_running_loop().create_future()
+            self._queue.append(turn)
+            try:
+                await turn
+                await self.wait()
+            except (asyncio.CancelledError, Fault):
+                self._wake()  # this turn, if it had come, goes to the next in line
+                raise
+        self._in_flight += 1
+
+    def leave(self) -> None:
+        self._in_flight -= 1
+        self._wake()
+
+    def _wake(self) -> None:
+        room = self._width - self._in_flight
+        while room > 0 and self._queue:
+            if not (turn := self._queue.popleft()).done():
+                turn.set_result(None)
+                room -= 1
+
+    def succeeded(self) -> None:
+        self._width += 1
+
+    def throttle(self, seconds: float) -> None:
+        if not self.closed_for:
+            self._width = max(1, int(0.7 * min(self._width, self._in_flight + 1)))
+        self.close_for(seconds)
+
+    def close_for(self, seconds: float) -> None:
+        self._closed_until = max(self._closed_until, time.monotonic() + seconds)
+
+    async def ride_out(self, probe: Probe) -> bool:
+        """If the endpoint is down, wait until it is back and return True. One probe serves all who ask."""
+        if not self._watch or self._watch.done():
+            self._watch = asyncio.create_task(self._watch_endpoint(probe))
+        return await self._outcome_of_watch()
+
+    async def _outcome_of_watch(self) -> bool:
+        assert self._watch
+        was_down = await asyncio.shield(self._watch)
+        if was_down is None:
+            raise Fault(Kind.OUTAGE, f"{self.name} went away, and was not back within {self.outage_timeout:g} s")
+        return was_down
+
+    async def _watch_endpoint(self, probe: Probe) -> bool | None:
+        """False if it is up, True if it was down and came back, None if the deadline passed."""
+        if await probe():
+            return False
+        self.down = True
+        try:
+            async with asyncio.timeout(self.outage_timeout):
+                pause = 0.25
+                while not await probe():
+                    await asyncio.sleep(pause := min(2 * pause, 5))
+        except TimeoutError:
+            return None
+        finally:
+            self.down = False
+        self.back_since = time.monotonic()
+        return True
+
+    def close(self) -> None:
+        if self._watch:
+            self._watch.cancel()

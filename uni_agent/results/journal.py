@@ -1,0 +1,123 @@
+"""A run's journal: JSON Lines, only ever appended to. A line counts once its newline is there.
+
+`start` opens each launch with the plan and the manifest, `record` gives a rollout's outcome, and `stop` ends a launch.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import orjson
+
+from uni_agent.errors import BadInput, choices
+from uni_agent.results import layout
+from uni_agent.results.record import FORMAT_VERSION, Record
+
+
+class PlannedRow(NamedTuple):
+    uid: str
+    instance_id: str
+    repo: str | None
+
+
+@dataclass
+class Run:
+    """A run as its journal tells it."""
+
+    run_id: str
+    rows: list[PlannedRow] = field(default_factory=list)
+    n: int = 1
+    # data_path, task_config, model_path, served_model_name and manifest, as in the result JSON
+    about: dict[str, Any] = field(default_factory=dict)
+    records: dict[tuple[str, int], Record] = field(default_factory=dict)
+    started_at: float | None = None  # of the first launch
+    stopped: str | None = None  # why the last launch ended early
+    read_up_to: int = 0  # in the journal, so that a running run is read in steps
+
+    def rollouts(self) -> Iterator[Record]:
+        """One record for each planned rollout, in order; a pending one for those with none."""
+        for row in self.rows:
+            for index in range(self.n):
+                yield self.records.get((row.uid, index)) or Record(
+                    row.uid, row.instance_id, index, layout.log_id(self.run_id, row.uid, index), repo=row.repo
+                )
+
+    def apply(self, entry: dict[str, Any]) -> None:
+        if entry["type"] == "start":
+            self.rows = [PlannedRow(*row) for row in entry["rows"]]
+            self.n, self.about, self.stopped = entry["n"], entry["about"], None
+            self.started_at = self.started_at or entry["time"]
+        elif entry["type"] == "record":
+            record = Record.from_json(entry)
+            if not (earlier := self.records.get(record.key)) or not earlier.has_verdict:
+                self.records[record.key] = record
+        elif entry["type"] == "stop":
+            self.stopped = entry["reason"]
+
+
+def read_run(log_dir: Path, run_id: str, so_far: Run | None = None) -> Run:
+    """Read a journal, or only what has been added to it since `so_far`."""
+    path, run = layout.journal_path(log_dir, run_id), so_far or Run(run_id)
+    try:
+        with open(path, "rb") as file:
+            file.seek(run.read_up_to)
+            for line in file:
+                if not line.endswith(b"\n"):
+                    break
+                _apply_line(run, line, path)
+                run.read_up_to += len(line)
+    except FileNotFoundError:
+        raise BadInput(f"{log_dir} has no run '{run_id}'. {choices(run_id, layout.run_ids(log_dir))}") from None
+    except OSError as error:
+        raise BadInput(f"{path}: {error.strerror}.") from None
+    return run
+
+
+def _apply_line(run: Run, line: bytes, path: Path) -> None:
+    try:
+        entry = orjson.loads(line)
+    except orjson.JSONDecodeError:
+        return  # what a kill or a full disk left of a line; its rollout is pending again
+    try:
+        if entry.get("format_version", FORMAT_VERSION) > FORMAT_VERSION:
+            raise BadInput(f"{path} has format version {entry['format_version']}. Upgrade uni-agent to read it.")
+        run.apply(entry)
+    except (AttributeError, KeyError, TypeError, ValueError):
+        raise BadInput(f"{path}: the line at byte {run.read_up_to} is not a journal entry. Remove it.") from None
+
+
+class Journal:
+    """The writer. With no path, the run is kept in memory only."""
+
+    def __init__(self, run: Run, path: Path | None) -> None:
+        self.run = run
+        self._fd = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o644) if path else None
+        self._torn = self._fd is not None and os.fstat(self._fd).st_size > run.read_up_to
+
+    def append(self, entry: dict[str, Any]) -> None:
+        """Raises OSError on a full disk. The entry then counts in memory, and the file stays readable."""
+        self.run.apply(entry)
+        if self._fd is None:
+            return
+        # "#" makes sure that a torn line stays unreadable, also one that lacks only its newline.
+        line = memoryview((b"#\n" if self._torn else b"") + orjson.dumps(entry, option=orjson.OPT_APPEND_NEWLINE))
+        self._torn = True
+        while line:
+            line = line[os.write(self._fd, line) :]
+        self._torn = False
+
+    def sync(self) -> None:
+        """Make the entries so far outlast a power cut. It blocks."""
+        if self._fd is not None:
+            with contextlib.suppress(OSError):
+                os.fsync(self._fd)
+
+    def close(self) -> None:
+        if self._fd is not None:
+            self.sync()
+            os.close(self._fd)

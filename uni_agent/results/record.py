@@ -1,0 +1,77 @@
+"""What became of one rollout."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field, fields
+from enum import StrEnum
+from typing import Any
+
+FORMAT_VERSION = 1  # of the journal, record.json and the result JSON
+
+
+class Outcome(StrEnum):
+    RESOLVED = "resolved"
+    WRONG_ANSWER = "wrong_answer"
+    TIMEOUT = "timeout"
+    ERROR = "error"
+    PENDING = "pending"  # planned, and not run to its end yet
+
+
+class Stop(StrEnum):
+    """Why the agent stopped."""
+
+    SUBMITTED = "submitted"
+    FINISHED = "finished"  # by itself, without `submit`
+    MAX_STEPS = "max_steps"
+    MAX_TOKENS = "max_tokens"
+    CONTEXT = "context_overflow"
+    TIMEOUT_BUDGET = "timeout_budget"
+    RUN_TIMEOUT = "run_timeout"
+    WRECKED = "wrecked"
+
+
+@dataclass(slots=True)
+class Record:
+    uid: str  # the row: its instance_id, with "#2" and so on if earlier rows have the same
+    instance_id: str
+    rollout_index: int
+    log_id: str
+    outcome: Outcome = Outcome.PENDING
+    reward: float | None = None  # None without a verdict
+    stop_reason: str | None = None
+    attempts: int = 0
+    error: str | None = None
+    error_kind: str | None = None
+    flags: list[str] = field(default_factory=list)
+    repo: str | None = None
+    agent_version: str | None = None
+    # The rest is of the last attempt.
+    steps: int = 0
+    prompt_tokens: int = 0
+    completion_tokens: int = 0
+    seconds: dict[str, float] = field(default_factory=dict)  # sandbox_start, setup, model, tools, grading, total
+    finished_at: float | None = None
+
+    @property
+    def key(self) -> tuple[str, int]:
+        return self.uid, self.rollout_index
+
+    @property
+    def has_verdict(self) -> bool:
+        return self.outcome not in (Outcome.ERROR, Outcome.PENDING)
+
+    @property
+    def ended_by_limit(self) -> bool:
+        return self.stop_reason not in (Stop.SUBMITTED, Stop.FINISHED)
+
+    @classmethod
+    def from_json(cls, data: dict[str, Any]) -> Record:
+        record = cls(**{name: data[name] for name in _FIELDS if name in data})
+        record.outcome = Outcome(record.outcome)
+        return record
+
+    def to_json(self) -> dict[str, Any]:
+        return {**{name: getattr(self, name) for name in _FIELDS}, "outcome": self.outcome.value}
+
+
+_FIELDS = tuple(each.name for each in fields(Record))

@@ -1,0 +1,84 @@
+"""The result JSON of a run, and its summary."""
+
+from __future__ import annotations
+
+import os
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+import orjson
+
+from uni_agent.results import statistics
+from uni_agent.results.journal import Run
+from uni_agent.results.record import FORMAT_VERSION, Outcome
+
+
+def build_result(run: Run) -> dict[str, Any]:
+    records = list(run.rollouts())
+    counted = Counter(record.outcome for record in records)
+    counts = {each.value: counted[each] for each in Outcome if each is not Outcome.PENDING or counted[each]}
+    scores_by_uid: dict[str, list[float]] = {}
+    resolved = dict.fromkeys((row.uid for row in run.rows), 0)
+    for record in records:
+        resolved[record.uid] += record.outcome is Outcome.RESOLVED
+        if record.reward is not None:
+            scores_by_uid.setdefault(record.uid, []).append(record.reward)
+    scores = [score for row in scores_by_uid.values() for score in row]
+    return {
+        "format_version": FORMAT_VERSION,
+        "run_id": run.run_id,
+        "complete": "pending" not in counts,
+        "stopped": run.stopped,
+        **run.about,
+        "n": run.n,
+        "counts": counts,
+        "resolve_rate": counts["resolved"] / len(records) if records else 0.0,
+        "resolve_rate_graded": counts["resolved"] / len(scores) if scores else None,
+        "ci95": list(statistics.interval([count / run.n for count in resolved.values()])),
+        "pass_at_k": statistics.pass_at_k(list(resolved.values()), run.n) if resolved else {},
+        "num_prompts": len(run.rows),
+        "num_scored_sessions": len(scores),
+        "mean_rm_score": _mean(scores),
+        "mean_rm_score_over_prompts": _mean([sum(row) / len(row) for row in scores_by_uid.values()]),
+        "scores": scores,
+        "scores_by_uid": scores_by_uid,
+        "rollouts": [record.to_json() for record in records],
+    }
+
+
+def _mean(values: list[float]) -> float | None:
+    return sum(values) / len(values) if values else None
+
+
+def write_result(result: dict[str, Any], path: Path) -> None:
+    """Replace the file in one step, so that a reader never sees half of it."""
+    data = orjson.dumps(result, option=orjson.OPT_INDENT_2 | orjson.OPT_APPEND_NEWLINE)
+    if path.exists() and not path.is_file():  # such as /dev/stdout
+        path.write_bytes(data)
+        return
+    path = path.resolve()
+    draft = path.with_name(f".{path.name[:200]}.{os.getpid()}")
+    try:
+        draft.write_bytes(data)
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def summary(result: dict[str, Any]) -> str:
+    total = len(result["rollouts"])
+    lines = [f"Run {result['run_id']}: {total} rollouts of {result['num_prompts']} tasks"]
+    lines += [f"  {name.replace('_', ' '):14}{count:>6}" for name, count in result["counts"].items()]
+    low, high = result["ci95"]
+    lines.append(f"  {'resolve rate':14}{result['resolve_rate']:>6.1%}  (95% interval {low:.1%} to {high:.1%})")
+    if result["resolve_rate_graded"] is not None and result["num_scored_sessions"] < total:
+        lines.append(f"  {'of those graded':14}{result['resolve_rate_graded']:>6.1%}")
+    errors: dict[str, list[str]] = {}
+    for rollout in result["rollouts"]:
+        if rollout["error"]:
+            errors.setdefault(rollout["error_kind"], []).append(rollout["error"])
+    for kind, messages in errors.items():
+        first = "".join(char if char.isprintable() else " " for char in messages[0][:400])
+        lines.append(f"{len(messages)} x {kind}, such as: {first}")
+    return "\n".join(lines)

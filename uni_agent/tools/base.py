@@ -1,0 +1,61 @@
+"""The seam for tools."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import ClassVar, Generic, TypeVar
+
+from uni_agent.sandbox import Sandbox
+from uni_agent.schema import Config
+
+MAX_OBSERVATION = 32_000  # bytes; of more, the model sees the head and the tail
+
+
+class ToolConfig(Config):
+    """One entry of `agent.tools`. A tool's own keys go in a subclass."""
+
+    name: str
+
+
+class Arguments(Config):
+    """What the model passes. The fields of a subclass, with their descriptions, are the tool's JSON schema."""
+
+
+class ToolError(Exception):
+    """The call was wrong. The model sees the message, and may try again."""
+
+
+@dataclass(frozen=True, slots=True)
+class Observation:
+    text: str
+    timed_out: bool = False
+    ends_episode: bool = False
+
+
+Settings = TypeVar("Settings", bound=ToolConfig)
+Given = TypeVar("Given", bound=Arguments)
+
+
+class Tool(ABC, Generic[Settings, Given]):
+    """An object serves one episode."""
+
+    name: ClassVar[str]  # as the model sees it
+    description: ClassVar[str]
+    Config: ClassVar[type[ToolConfig]] = ToolConfig
+    Arguments: ClassVar[type[Arguments]] = Arguments
+    keeps_time: ClassVar[bool] = False  # it honours `action_timeout` itself; others are cancelled then
+
+    def __init__(self, config: Settings, sandbox: Sandbox, action_timeout: float | None = None) -> None:
+        self.config = config
+        self.sandbox = sandbox
+        self.action_timeout = action_timeout
+
+    def start(self) -> None:  # noqa: B027
+        """Begin any slow set-up in the background, while the model works on its first reply."""
+
+    @abstractmethod
+    async def call(self, arguments: Given) -> Observation: ...
+
+    async def close(self) -> None:  # noqa: B027
+        """Stop whatever a cancelled call left running."""
