@@ -1,0 +1,1 @@
+"""The task family `swe_bench`. See docs/swe-bench.md."""

@@ -1,0 +1,66 @@
+"""A git patch as one section per file. Patches are bytes, and a section is never changed."""
+
+from __future__ import annotations
+
+import codecs
+import re
+from dataclasses import dataclass
+
+_HEADER = b"diff --git "
+_HEADER_END = re.compile(rb"^(?:@@ |--- |GIT binary patch|Binary files )", re.MULTILINE)
+_MOVED = re.compile(rb"^(?:rename|copy) from (.+)\n(?:rename|copy) to (.+)$", re.MULTILINE)
+
+
+@dataclass(frozen=True)
+class Section:
+    path: str  # after the change; for a deleted file, before it
+    source: str | None  # the path before the change, or None for a new file
+    text: bytes
+
+    @property
+    def paths(self) -> set[str]:
+        return {self.path, self.source or self.path}
+
+
+def to_text(name: bytes) -> str:
+    return name.decode(errors="surrogateescape")
+
+
+def to_bytes(name: str) -> bytes:
+    return name.encode(errors="surrogateescape")
+
+
+def printable(name: str) -> str:
+    """A file name as text that JSON can hold."""
+    return to_bytes(name).decode(errors="backslashreplace")
+
+
+def from_row(patch: str) -> bytes:
+    """A row's patch, with the last line end that editors and data tools drop."""
+    return (patch if not patch or patch.endswith("\n") else patch + "\n").encode(errors="replace")
+
+
+def sections(patch: bytes) -> list[Section]:
+    """Text before the first `diff --git` line is not part of any."""
+    pieces = (b"\n" + patch).split(b"\n" + _HEADER)[1:]
+    return [_section(piece + b"\n") for piece in pieces[:-1]] + [_section(piece) for piece in pieces[-1:]]
+
+
+def paths(patch: bytes) -> set[str]:
+    return {path for section in sections(patch) for path in section.paths}
+
+
+def _section(piece: bytes) -> Section:
+    end = _HEADER_END.search(piece)
+    header = piece[: end.start()] if end else piece
+    if moved := _MOVED.search(header):
+        return Section(_unquote(moved[2]), _unquote(moved[1]), _HEADER + piece)
+    names = header.partition(b"\n")[0].removesuffix(b"\r")  # one name twice, which may hold spaces
+    path = _unquote(names[len(names) // 2 + 1 :]).partition("/")[2]
+    return Section(path, None if b"\nnew file mode " in header else path, _HEADER + piece)
+
+
+def _unquote(name: bytes) -> str:
+    if name.startswith(b'"'):
+        name = codecs.decode(name[1:-1], "unicode_escape", "replace").encode("latin-1", "replace")
+    return to_text(name)
