@@ -27,6 +27,7 @@ class Kind(StrEnum):
     SANDBOX_DIED = "sandbox_died"
     SANDBOX_AUTH = "sandbox_auth"
     IMAGE_MISSING = "image_missing"
+    KIT_MISSING = "kit_missing"
     WORKER_DIED = "worker_died"
     AGENT_CRASHED = "agent_crashed"
     SETUP_FAILED = "setup_failed"
@@ -55,6 +56,7 @@ POLICY: dict[Kind, Policy] = {
     Kind.SANDBOX_DIED: Policy(retry=True),
     Kind.SANDBOX_AUTH: Policy(run_wide=True, mend="Check the sandbox provider's credentials."),
     Kind.IMAGE_MISSING: Policy(),
+    Kind.KIT_MISSING: Policy(run_wide=True, mend="Check the package manager's registry, or set agent.executable."),
     Kind.WORKER_DIED: Policy(retry=True),
     Kind.AGENT_CRASHED: Policy(),
     Kind.SETUP_FAILED: Policy(),
