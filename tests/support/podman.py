@@ -115,6 +115,8 @@ class Podman:
         self.settings = _configure(self.folder, self.folder / "store", stores)
         self.env = {"DOCKER_HOST": f"unix://{self.socket}", "DOCKER_CONFIG": f"{self.folder}/client"}
         self.env["DOCKER_BUILDKIT"] = "0"  # podman has no BuildKit
+        (self.folder / "client").mkdir()
+        (self.folder / "client/config.json").write_text("{}")
         unshare = ["unshare", "--mount", "--net", "--pid", "--fork", "--mount-proc", "--kill-child"]
         with open(self.folder / "log", "w") as log:
             self._service = subprocess.Popen(

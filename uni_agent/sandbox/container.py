@@ -19,6 +19,7 @@ from uni_agent.sandbox.provider import Provider, SandboxSpec
 
 RUN = "uni-agent.run"
 OWNER = "uni-agent.owner"
+SERIAL = "uni-agent.sandbox"  # finds a sandbox whose creation was not answered
 
 
 def main_process(lifetime: float) -> list[str]:
@@ -105,10 +106,17 @@ def context_folder(files: Mapping[str, bytes]) -> Iterator[Path]:
         yield Path(folder)
 
 
-async def succeeds(provider: Provider, script: str) -> bool:
-    """Run a short script that prints nothing."""
-    stream = await provider.spawn(f"{{ {script}; }} >/dev/null && echo yes")
+async def output_of(provider: Provider, script: str) -> str:
+    """Run a short script of the provider's own."""
+    stream = await provider.spawn(script)
     try:
-        return (await stream.read()).startswith(b"y")
+        output = b""
+        while data := await stream.read():
+            output += data
+        return output.decode(errors="replace").removesuffix("\n")
     finally:
         await stream.close()
+
+
+async def succeeds(provider: Provider, script: str) -> bool:
+    return await output_of(provider, f"{{ {script}; }} >/dev/null && echo yes") == "yes"

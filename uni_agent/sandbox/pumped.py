@@ -109,7 +109,7 @@ async def once(key: Hashable, work: Callable[[], Awaitable[T]]) -> T:
 
 
 async def settled(task: asyncio.Future[T] | None, patience: float) -> None:
-    """Wait for a request that makes a sandbox. Were it dropped, the sandbox might appear later with no one to stop it."""
+    """Wait for a request that makes a sandbox. Were it dropped, one might appear later with nobody to stop it."""
     if task:
         with contextlib.suppress(Fault, TimeoutError):
             await asyncio.wait_for(task, patience)

@@ -12,12 +12,13 @@ from typing import Any
 import orjson
 
 from uni_agent.errors import Fault, Kind
-from uni_agent.sandbox.docker.client import Client, end
+from uni_agent.sandbox.docker.client import Client
+from uni_agent.sandbox.programs import end
 from uni_agent.sandbox.provider import Stream
 from uni_agent.sandbox.pumped import PumpedStream
 
 # An engine ends a stream in the same way whether the process ended or the link broke, so the process says which.
-# `cat` keeps the stream open while a background job holds it: an engine would close it, and the job's next write kill it.
+# `cat` keeps it open while a background job holds it: an engine would close it, and the job die at its next write.
 ENDED = b"uni-agent-ended"
 WRAPPER = f'cd -- "$1" 2>/dev/null; "$BASH" -c "$0" bash 2>/dev/null | cat || exit; echo {ENDED.decode()} >&2'
 # With no such word, these are still the sandbox's doing: bash cannot run, or a signal other than SIGPIPE killed it.

@@ -12,9 +12,10 @@ from pydantic import Field, field_validator
 from uni_agent.errors import BadInput, Fault, Kind, Wrecked
 from uni_agent.sandbox.container import OWNER, RUN, is_leftover, main_process, marks, succeeds, validate_source
 from uni_agent.sandbox.docker import images
-from uni_agent.sandbox.docker.client import TIMEOUT, Client
+from uni_agent.sandbox.docker.client import Client
 from uni_agent.sandbox.docker.link import WRAPPER, ProgramLink, SocketLink
 from uni_agent.sandbox.image_map import DEFAULT_IMAGE, platform_of
+from uni_agent.sandbox.programs import TIMEOUT
 from uni_agent.sandbox.provider import KITS, Provider, ProviderConfig, SandboxSpec, Stream
 from uni_agent.sandbox.pumped import once, settled
 from uni_agent.sandbox.quoting import quote
@@ -178,7 +179,7 @@ async def _reach(options: DockerConfig) -> Client:
     client.require()
     if not (answer := await client.ask("version", timeout=60)).ok:
         raise BadInput(
-            f"`{client.program}` cannot reach its daemon: {answer.complaint} Start Docker (or `podman system service`), "
+            f"`{client.program}` cannot reach its daemon: {answer.complaint} Start Docker or Podman's service, "
             "check DOCKER_HOST and that you may use its socket, or use --set sandbox.provider=local."
         )
     return client

@@ -1,0 +1,75 @@
+"""Turn a container image into an image of the local provider, with no daemon and no root."""
+
+from __future__ import annotations
+
+import asyncio
+import hashlib
+import re
+import shutil
+from pathlib import Path
+
+import orjson
+
+from uni_agent.errors import BadInput, Fault, Kind
+from uni_agent.sandbox.image_map import check_reference, is_absent, qualified
+from uni_agent.sandbox.local.images import image_folder
+from uni_agent.sandbox.local.scratch import remove_tree
+from uni_agent.sandbox.programs import FETCH_TIMEOUT, Program, fetch, turn_at
+
+
+def require_tools() -> None:
+    if absent := [name for name in ("skopeo", "umoci") if not shutil.which(name)]:
+        raise BadInput(f"pulling needs {' and '.join(absent)} on PATH. Install: `apt-get install {' '.join(absent)}`.")
+
+
+def is_there(reference: str) -> bool:
+    return (image_folder(reference) / "rootfs").is_dir()
+
+
+async def pull(reference: str, *, verify_tls: bool = True) -> None:
+    """The image appears whole or not at all, and what a killed pull left goes with the next."""
+    check_reference(reference)
+    folder = image_folder(reference)
+    work = folder.with_name(f".pulling-{hashlib.sha256(folder.name.encode()).hexdigest()[:16]}")
+    async with turn_at(str(folder)):
+        if is_there(reference):
+            return
+        await asyncio.to_thread(remove_tree, work)
+        work.mkdir(mode=0o700, parents=True)
+        try:
+            await _download(reference, work, verify_tls)
+            await _unpack(work)
+            (work / "image").rename(folder)
+        finally:
+            await asyncio.to_thread(remove_tree, work)
+
+
+async def _download(reference: str, work: Path, verify_tls: bool) -> None:
+    source = re.sub(r":[^/@]*@", "@", qualified(reference))  # skopeo takes a tag or a digest, not both
+    flags = ["--retry-times=3", "--remove-signatures", *([] if verify_tls else ["--src-tls-verify=false"])]
+    words = ["copy", *flags, f"docker://{source}", f"oci:{work}/oci:image"]
+    if complaint := await fetch(Program("skopeo"), f"pulling {reference}", words):
+        if is_absent(complaint):
+            raise Fault(Kind.IMAGE_MISSING, f"{complaint}. Check its name and `skopeo login`, or sandbox.image_map.")
+        mend = " For a registry without TLS, add --no-tls-verify." if "HTTP response to HTTPS" in complaint else ""
+        raise Fault(Kind.SANDBOX_START, complaint + mend)
+
+
+async def _unpack(work: Path) -> None:
+    """Every file comes to belong to this user, who is the sandbox's root. So none may keep a setuid bit."""
+    image, layout = work / "image", f"{work}/oci:image"
+    image.mkdir()
+    await _run("umoci", "raw", "unpack", "--rootless", "--image", layout, f"{image}/rootfs")
+    await _run("chmod", "-R", "u+rwX,a-s", f"{image}/rootfs")
+    config = orjson.loads(await _run("skopeo", "inspect", "--config", f"oci:{layout}")).get("config") or {}
+    pairs = (entry.partition("=") for entry in config.get("Env") or [])
+    env = {name: value for name, _, value in pairs if re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name)}
+    settings = {"workdir": config.get("WorkingDir") or "/", "env": env}
+    (image / "image.json").write_bytes(orjson.dumps(settings, option=orjson.OPT_INDENT_2))
+
+
+async def _run(program: str, *words: str) -> str:
+    answer = await Program(program).ask(*words, timeout=FETCH_TIMEOUT)
+    if not answer.ok:
+        raise Fault(Kind.SETUP_FAILED, f"{program} failed: {answer.complaint}")
+    return answer.text

@@ -1,0 +1,1 @@
+"""The `modal` provider, on the async API of the official SDK."""

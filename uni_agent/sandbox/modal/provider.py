@@ -1,0 +1,243 @@
+"""The life of one Modal sandbox."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import os
+import weakref
+from collections.abc import AsyncIterator, Mapping
+from typing import Any
+
+from uni_agent.errors import BadInput, Fault, Kind, Wrecked
+from uni_agent.sandbox import cloud, container
+from uni_agent.sandbox.container import RUN, SERIAL, succeeds
+from uni_agent.sandbox.image_map import DEFAULT_IMAGE
+from uni_agent.sandbox.modal import kits
+from uni_agent.sandbox.modal.config import ModalConfig, check_timeout, create_arguments, modal_options
+from uni_agent.sandbox.modal.sdk import TOKENS, call, faults, patiently, sdk
+from uni_agent.sandbox.provider import KITS, Provider, ProviderConfig, SandboxSpec, Stream
+from uni_agent.sandbox.pumped import PumpedStream, once, settled
+from uni_agent.sandbox.quoting import quote
+
+# `cat` keeps the stream open while a background job holds it.
+WRAPPER = 'cd -- "$1"; "$BASH" -c "$0" bash | cat'
+PIECE = 1 << 20  # the SDK's smallest input buffer holds 2 MiB
+CALL_TIMEOUT = 120
+BUILD_TIMEOUT = 3600
+
+
+class ModalStream(PumpedStream):
+    def __init__(self, process: Any) -> None:
+        self._process = process
+        self._turn = asyncio.Lock()
+        super().__init__(self._output())
+
+    async def _output(self) -> AsyncIterator[bytes]:
+        with faults(Kind.SANDBOX_DIED, "read a process's output"):
+            async for data in self._process.stdout:
+                yield data
+            if await self._process.wait.aio() < 0:
+                raise Fault(Kind.SANDBOX_DIED, "Modal lost track of a process")
+
+    async def write(self, data: bytes) -> None:
+        async with self._turn:
+            for start in range(0, len(data), PIECE):
+                if self._inbox.ended:
+                    return
+                try:
+                    self._process.stdin.write(data[start : start + PIECE])
+                    await call(Kind.SANDBOX_DIED, "write to a process", self._process.stdin.drain.aio)
+                except Fault as fault:
+                    await asyncio.wait([self._pump], timeout=5)  # if the process has ended, that is no fault
+                    self._inbox.end(fault)
+
+    def abandon(self) -> None:
+        self._inbox.end()
+        self._pump.cancel()
+
+    async def close(self) -> None:
+        running = not self._inbox.ended
+        self.abandon()
+        if running:
+            with contextlib.suppress(Fault), faults(Kind.SANDBOX_DIED, "end a process's input"):
+                async with asyncio.timeout(10), self._turn:
+                    self._process.stdin.write_eof()
+                    await self._process.stdin.drain.aio()
+
+
+class ModalProvider(Provider):
+    Config = ModalConfig
+
+    def __init__(self, spec: SandboxSpec) -> None:
+        super().__init__(spec)
+        self._options = modal_options(spec.options)
+        self._serial = os.urandom(6).hex()
+        self._sandbox: Any = None
+        self._creation: asyncio.Task[None] | None = None
+        self._workdir: str | None = None
+        self._streams: weakref.WeakSet[ModalStream] = weakref.WeakSet()
+
+    @classmethod
+    def validate(cls, spec: SandboxSpec) -> None:
+        container.validate_source(spec)
+        cloud.check_limits(spec)
+        check_timeout(spec)
+
+    @classmethod
+    async def preflight(cls, spec: SandboxSpec) -> None:
+        await _reach(modal_options(spec.options), create=True)
+
+    @classmethod
+    async def clean(cls, label: str | None, options: ProviderConfig) -> int:
+        app = await _reach(modal_options(options), create=False)
+        removed = 0
+        for sandbox in await _find(app, {RUN: label} if label else None) if app else []:
+            if container.is_leftover(await call(Kind.SANDBOX_START, "read tags", sandbox.get_tags.aio), label):
+                await _terminate(sandbox)
+                removed += 1
+        return removed
+
+    async def start(self) -> None:
+        app = await _app(self._options.app_name, create=True)
+        arguments = {**create_arguments(self.spec, self._serial), "app": app, "image": await self._image(app)}
+        arguments["tags"] |= {**container.marks(self.spec.label), SERIAL: self._serial}
+        if self.spec.kits:
+            arguments["volumes"][kits.MOUNT] = kits.volume().with_mount_options(read_only=True)
+
+        async def attempt() -> None:
+            await cloud.pace("modal", self._options.creates_per_second)
+            self._creation = asyncio.create_task(self._create(arguments))
+            await asyncio.shield(self._creation)
+
+        async with cloud.startup_slot():
+            await patiently(attempt)
+            try:
+                async with asyncio.timeout(cloud.startup_timeout()):
+                    self._workdir = await container.output_of(self, "pwd") or "/"
+            except TimeoutError:
+                raise Fault(Kind.SANDBOX_START, "Modal ran no process within SANDBOX_STARTUP_TIMEOUT") from None
+
+    async def _create(self, arguments: dict[str, Any]) -> None:
+        command = container.main_process(arguments["timeout"] + cloud.startup_timeout())  # Modal's own clock ends it
+        with faults(Kind.SANDBOX_START, "create a sandbox"):
+            self._sandbox = await sdk().Sandbox.create.aio(*command, **arguments)
+
+    async def _image(self, app: Any) -> Any:
+        """Built before the sandbox is asked for, so that this long wait can be cancelled and leave none behind."""
+        modal, secret_name = sdk(), self._options.registry_secret
+        reference = self.spec.image or DEFAULT_IMAGE
+        files = None if self.spec.image else self.spec.build
+
+        async def build() -> Any:
+            with contextlib.ExitStack() as stack:
+                if files:
+                    folder = stack.enter_context(container.context_folder(files))
+                    image = modal.Image.from_dockerfile(folder / "Dockerfile", context_dir=folder)
+                else:
+                    image = modal.Image.from_registry(reference, secret_name and modal.Secret.from_name(secret_name))
+                return await asyncio.wait_for(image.entrypoint([]).build.aio(app), BUILD_TIMEOUT)
+
+        doing = "build the task's Dockerfile" if files else f"get image '{reference}'"
+        kind = Kind.SETUP_FAILED if files else Kind.IMAGE_MISSING
+        key = ("modal image", self._options.app_name, container.context_hash(files) if files else reference)
+        return await once(key, lambda: call(Kind.SANDBOX_START, doing, build, build=kind))
+
+    async def spawn(self, script: str) -> Stream:
+        sandbox = self._running()
+        options = {"text": False, "stderr": sdk().stream_type.StreamType.DEVNULL}
+        options |= {"workdir": "/"} if self._workdir else {}  # the image's folder may have been deleted
+        command = ["bash", "-c", WRAPPER, script, self._workdir or "."]
+        try:
+            process = await call(Kind.SANDBOX_DIED, "start a process", lambda: sandbox.exec.aio(*command, **options))
+        except Fault:
+            await self.check()  # which knows why
+            raise
+        stream = ModalStream(process)
+        self._streams.add(stream)
+        return stream
+
+    def _running(self) -> Any:
+        if not self._sandbox:
+            raise Fault(Kind.SANDBOX_DIED, "the sandbox has been stopped")
+        return self._sandbox
+
+    async def check(self) -> None:
+        sandbox = self._running()
+        if await call(Kind.SANDBOX_DIED, "look at the sandbox", sandbox.poll.aio) is None:
+            return
+        status = await call(Kind.SANDBOX_DIED, "say why the sandbox ended", sandbox.status.aio)
+        reason = status.termination_reason and status.termination_reason.value
+        if reason in ("memory_limit", "memory_thrashing"):
+            raise Wrecked("out_of_memory", "the sandbox ran out of memory")
+        if reason == "failed" and status.exit_code == 137:
+            raise Wrecked("sandbox_wrecked", "the sandbox's main process was killed from within")
+        raise Fault(Kind.SANDBOX_DIED, f"Modal ended the sandbox: {reason or status.state_name} {status.message or ''}")
+
+    async def share_kit(self, name: str) -> bool:
+        if not self.spec.kits:
+            return False
+        archive, target = await kits.publish(self.spec.kits / name), quote(f"{KITS}/{name}")
+        unpack = f"[ -f {archive} ] && mkdir -p {target} && tar -xf {archive} -C {target}"
+        if await succeeds(self, unpack):
+            return True
+        # A sandbox sees a volume as it was when it started.
+        await call(Kind.SANDBOX_DIED, "reload the volume of kits", self._running().reload_volumes.aio)
+        return await succeeds(self, unpack)
+
+    async def stop(self) -> None:
+        creation, self._creation = self._creation, None
+        await settled(creation, CALL_TIMEOUT)
+        for stream in list(self._streams):
+            stream.abandon()
+        sandbox, self._sandbox = self._sandbox, None
+        if sandbox:
+            await _terminate(sandbox)
+        elif creation:
+            for sandbox in await _find(await _app(self._options.app_name, create=True), {SERIAL: self._serial}):
+                await _terminate(sandbox)
+
+
+async def _app(name: str, *, create: bool) -> Any:
+    async def look_up() -> Any:
+        try:
+            return await asyncio.wait_for(sdk().App.lookup.aio(name, create_if_missing=create), CALL_TIMEOUT)
+        except sdk().exception.NotFoundError:
+            if create:
+                raise
+            return None
+
+    return await once(("modal app", name, create), lambda: call(Kind.SANDBOX_START, f"look up app '{name}'", look_up))
+
+
+async def _reach(options: ModalConfig, *, create: bool) -> Any:
+    for name in TOKENS:
+        cloud.credential(name)
+    try:
+        return await _app(options.app_name, create=create)
+    except Fault as fault:
+        raise BadInput(
+            f"{fault.message.rstrip('.')}. Set {' and '.join(TOKENS)} or run `modal token new`, check the network, "
+            "or use --set sandbox.provider=local."
+        ) from None
+
+
+async def _find(app: Any, tags: Mapping[str, str] | None) -> list[Any]:
+    async def listing() -> list[Any]:
+        async with asyncio.timeout(CALL_TIMEOUT):
+            return [sandbox async for sandbox in sdk().Sandbox.list.aio(app_id=app.app_id, tags=tags)]
+
+    return await call(Kind.SANDBOX_START, "list sandboxes", listing)
+
+
+async def _terminate(sandbox: Any) -> None:
+    async def end() -> None:
+        with contextlib.suppress(sdk().exception.NotFoundError):
+            await asyncio.wait_for(sandbox.terminate.aio(), CALL_TIMEOUT)
+        await sandbox.detach.aio()
+
+    try:
+        await call(Kind.SANDBOX_DIED, "stop a sandbox", end)
+    except Fault:  # it is billed for as long as it runs, so that is worth a second try
+        await asyncio.sleep(1)
+        await call(Kind.SANDBOX_DIED, "stop a sandbox", end)
