@@ -62,6 +62,7 @@ class Provider(ABC):
 
     Config: ClassVar[type[ProviderConfig]] = ProviderConfig
     grading_network: ClassVar[bool] = True  # the default of `sandbox.grading_network`
+    carries_tunnel: ClassVar[bool] = True  # if not, CLI agents connect to the endpoint directly by default
 
     def __init__(self, spec: SandboxSpec) -> None:
         self.spec = spec

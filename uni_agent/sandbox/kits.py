@@ -1,0 +1,149 @@
+"""Kits: programs that we bring into sandboxes. Each is fetched once per machine, and then shared or uploaded."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import dataclasses
+import fcntl
+import os
+import shutil
+import tarfile
+from collections.abc import AsyncIterator, Awaitable, Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from uni_agent.errors import Fault, Kind
+from uni_agent.sandbox.provider import KITS, SandboxSpec, cache_folder
+from uni_agent.sandbox.quoting import quote
+from uni_agent.sandbox.sandbox import SPAWN_TIMEOUT, Sandbox
+
+UPLOAD_TIMEOUT = 3600
+
+
+@dataclass(frozen=True)
+class Platform:
+    machine: str = "x86_64"  # or "aarch64"
+    musl: bool = False
+
+    def __str__(self) -> str:
+        return self.machine + "-musl" * self.musl
+
+
+@dataclass(frozen=True)
+class Kit:
+    name: str  # of its folder. It must change whenever the contents do
+    build: Callable[[Path], Awaitable[None]]  # makes the folder that it is given; its parent is scratch space
+
+
+_failures: dict[Path, tuple[float, Fault]] = {}  # those who waited for a download share its failure
+
+
+def kits_folder() -> Path:
+    return cache_folder().absolute() / "kits"
+
+
+def with_kits(spec: SandboxSpec) -> SandboxSpec:
+    """The spec of a sandbox that can be given kits without an upload."""
+    return spec if spec.kits else dataclasses.replace(spec, kits=kits_folder())
+
+
+async def platform_of(sandbox: Sandbox) -> Platform:
+    script = 'echo "${BASH_VERSINFO[5]}"'  # such as x86_64-pc-linux-gnu
+    said = (await sandbox.exec(script, user="", timeout=SPAWN_TIMEOUT, tidy=True)).text.strip()
+    machine = said.partition("-")[0]
+    if machine not in ("x86_64", "aarch64"):
+        raise Fault(Kind.SETUP_FAILED, f"the image is for '{said[:80]}', but only x86_64 and aarch64 are served")
+    return Platform(machine, "musl" in said)
+
+
+async def install(sandbox: Sandbox, kit: Kit) -> str:
+    """Have the kit in the sandbox, outside any task's folder, and return its path there."""
+    folder = await fetch(kit, sandbox.spec.kits)
+    if sandbox.spec.kits and await sandbox.provider.share_kit(kit.name):
+        return f"{KITS}/{kit.name}"
+
+    async def pack(archive: Path) -> None:
+        await asyncio.to_thread(_pack, folder, archive)
+
+    return await _upload(sandbox, await fetch(Kit(f"{kit.name}.tar.gz", pack), folder.parent), kit.name)
+
+
+async def fetch(kit: Kit, kits: Path | None = None) -> Path:
+    """The kit on this machine. It appears whole or not at all, and one process builds it while the others wait."""
+    target = (kits or kits_folder()) / kit.name
+    if target.exists():
+        return target
+    now = asyncio.get_running_loop().time
+    asked = now()
+    scratch = target.with_name(f".{kit.name}.partial")
+    async with _locked(target.with_name(f".{kit.name}.lock")):
+        if target.exists():
+            return target
+        if (failure := _failures.get(target)) and failure[0] > asked:
+            raise Fault(failure[1].kind, failure[1].message)
+        await asyncio.to_thread(shutil.rmtree, scratch, ignore_errors=True)
+        scratch.mkdir()
+        try:
+            await kit.build(scratch / "kit")
+            await asyncio.to_thread(_open_to_all, scratch / "kit")
+            (scratch / "kit").rename(target)
+        except Fault as fault:
+            _failures[target] = now(), fault
+            raise
+        finally:
+            await asyncio.to_thread(shutil.rmtree, scratch, ignore_errors=True)
+    return target
+
+
+@contextlib.asynccontextmanager
+async def _locked(path: Path) -> AsyncIterator[None]:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    while True:
+        with open(path, "a") as file:
+            try:
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                pass
+            else:
+                yield
+                return
+        await asyncio.sleep(0.2)
+
+
+def _open_to_all(folder: Path) -> None:
+    """A sandbox may run as any user, whatever the host's umask was."""
+    for path in (folder, *folder.rglob("*")):
+        if not path.is_symlink():
+            path.chmod(0o755 if path.stat().st_mode & 0o100 else 0o644)
+
+
+def _pack(folder: Path, archive: Path) -> None:
+    with tarfile.open(archive, "w:gz", compresslevel=1) as tar:
+        tar.add(folder.resolve(), ".")
+
+
+async def _upload(sandbox: Sandbox, archive: Path, name: str) -> str:
+    """Stream the archive, so that hundreds of rollouts do not each hold it in memory."""
+    said = bytearray()
+    channel = await sandbox.open_channel("")
+    try:
+        await channel.send(f"""kit={quote(f"{KITS}/{name}")}
+        mkdir -p "$kit" 2>/dev/null || {{ kit=/tmp$kit; mkdir -p "$kit"; }}
+        said=$(head -c {os.path.getsize(archive)} | {{ tar -xzof - -C "$kit" 2>&1; s=$?; cat >/dev/null; exit $s; }}) \
+          || {{ kit=; echo "${{said: -500}}"; }}
+        {channel.frame("%s", '"$kit"')}""")
+        async with asyncio.timeout(UPLOAD_TIMEOUT):
+            with open(archive, "rb") as file:
+                while chunk := file.read(1 << 20):
+                    await channel.stream.write(chunk)
+            path = await channel.until_frame(said.extend)
+    except TimeoutError:
+        raise Fault(Kind.SANDBOX_START, f"the upload of {name} took over {UPLOAD_TIMEOUT} s") from None
+    finally:
+        await sandbox.close_channel(channel)
+    if not path:
+        await sandbox.check()
+        reason = said.decode(errors="replace").strip()
+        raise Fault(Kind.SETUP_FAILED, f"cannot unpack {name} in the sandbox, which needs tar and gzip: {reason}")
+    return path.decode()
