@@ -10,6 +10,7 @@ import aiohttp
 import orjson
 
 from uni_agent.errors import Fault, Kind
+from uni_agent.files import MAX_DEPTH, too_deep
 from uni_agent.model import ModelLink
 from uni_agent.model.client import read_body
 from uni_agent.results.atif import text_of
@@ -18,7 +19,6 @@ from uni_agent.results.recorder import ToolCall
 BYTES_PER_TOKEN = 4
 # With more room than this we send no `max_tokens` of our own: hosted APIs refuse one above their output limit.
 LITTLE_ROOM = 8192
-MAX_ARGUMENT_DEPTH = 64
 REASONING_KEYS = ("reasoning_content", "reasoning", "reasoning_details")
 
 
@@ -129,8 +129,8 @@ def _parse_call(raw: dict[str, Any], spare_id: str, taken: set[str]) -> tuple[To
         arguments, problem = orjson.loads(text), None
         if not isinstance(arguments, dict):
             problem = "they must be a JSON object"
-        elif _too_deep(arguments, MAX_ARGUMENT_DEPTH):
-            problem = f"they are nested more than {MAX_ARGUMENT_DEPTH} deep"
+        elif too_deep(arguments):
+            problem = f"they are nested more than {MAX_DEPTH} deep"
     except orjson.JSONDecodeError as error:
         problem = f"they are not valid JSON ({error})"
     if problem:
@@ -138,11 +138,3 @@ def _parse_call(raw: dict[str, Any], spare_id: str, taken: set[str]) -> tuple[To
     wire = {"id": call_id, "type": "function", "function": {"name": name, "arguments": text}}
     wire |= {"extra_content": raw["extra_content"]} if raw.get("extra_content") else {}
     return ToolCall(call_id, name, arguments), wire, problem
-
-
-def _too_deep(value: Any, depth: int) -> bool:
-    if not isinstance(value, dict | list):
-        return False
-    return depth == 0 or any(
-        _too_deep(each, depth - 1) for each in (value.values() if isinstance(value, dict) else value)
-    )

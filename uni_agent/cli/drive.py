@@ -1,0 +1,79 @@
+"""Drive a launch from a terminal: signals, the summary, the command that resumes, and the exit status."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import os
+import shlex
+import signal
+import sys
+from collections.abc import Sequence
+
+from uni_agent.results.result import summary
+from uni_agent.runner.api import new_loop
+from uni_agent.runner.backend import Backend
+from uni_agent.runner.launch import Launch
+from uni_agent.runner.manifest import SECRET
+from uni_agent.runner.progress import say
+
+
+def drive(backend: Backend, argv: Sequence[str]) -> int:
+    launch, options = Launch(backend), backend.options
+    with asyncio.Runner(loop_factory=new_loop) as runner:
+        interrupted = runner.run(_until_done_or_signalled(launch))
+    if not (result := launch.result):
+        return 130
+    print(summary(result), flush=True)
+    if options.result_path:
+        say(f"Result: {options.result_path}")
+    if result["stopped"]:
+        say("Stopped: " + "".join(char if char.isprintable() else " " for char in result["stopped"]))
+    unfinished = not result["complete"] or result["counts"]["error"] or result["stopped"]
+    if unfinished and options.log_folder:
+        say(f"To run what has no verdict yet:\n  {resume_command(argv, options.run_id, str(options.log_folder))}")
+    return 130 if interrupted else int(bool(unfinished))
+
+
+async def _until_done_or_signalled(launch: Launch) -> bool:
+    task = asyncio.create_task(launch.run())
+
+    def interrupt() -> None:
+        if task.cancelling():
+            say("Still stopping the sandboxes. If you kill this process, `uni-agent clean` removes what is left.")
+        else:
+            say("Stopping the sandboxes...")
+            task.cancel()
+
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
+            asyncio.get_running_loop().add_signal_handler(number, interrupt)
+    with contextlib.suppress(asyncio.CancelledError):
+        await task
+    return task.cancelled()
+
+
+def resume_command(argv: Sequence[str], run_id: str, log_dir: str) -> str:
+    """The command as typed, less any key, with the run named."""
+    kept: list[str] = []
+    words, had_key = iter(argv), False
+    for word in words:
+        flag, equals, value = word.partition("=")
+        if flag not in ("--api-key", "--run-id", "--log-dir", "--set"):
+            kept.append(word)
+            continue
+        value = value if equals else next(words, "")
+        name = value.partition("=")[0]
+        if flag == "--api-key" or (flag == "--set" and name == "agent.model.api_key"):
+            had_key = True
+        elif flag == "--set":
+            kept += [flag, f"{name}=..." if SECRET.search(name.rpartition(".")[2]) else value]
+    script = sys.argv[0]
+    if script.endswith("__main__.py"):
+        program = [sys.executable, "-m", "uni_agent"]
+    elif os.path.basename(script).startswith("parallel_infer_"):
+        program, kept = [sys.executable, script], kept[1:]
+    else:
+        program = [script if os.path.basename(script) == "uni-agent" else "uni-agent"]
+    command = shlex.join([*program, *kept, "--log-dir", log_dir, "--run-id", run_id])
+    return command + ("  # with your key in API_KEY" if had_key else "")

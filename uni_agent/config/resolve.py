@@ -1,0 +1,181 @@
+"""The three-step merge: the entry, the row over it, and the run's endpoint last."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from uni_agent.agents import Agent, load_agent
+from uni_agent.config import rows, template
+from uni_agent.config.entries import TaskConfigFile
+from uni_agent.config.models import Entry, RolloutConfig
+from uni_agent.errors import BadInput, choices
+from uni_agent.model import Endpoint, ModelConfig
+from uni_agent.sandbox import SandboxSpec, load_provider
+from uni_agent.schema import KeyProblem, parse
+from uni_agent.tasks import Task, TaskOptions, load_task
+
+DEFAULT_RUN_TIMEOUT = 7200
+OVERHEAD = 1800  # of a sandbox's lifetime, for set-up, taking the patch and back-off
+
+
+@dataclass(frozen=True)
+class RunEndpoint:
+    base_url: str | None = None
+    api_key: str | None = field(default=None, repr=False)
+    model_name: str | None = None
+    by_session: bool = False  # a gateway gives each attempt its endpoint
+
+
+class Resolver:
+    def __init__(
+        self, config: TaskConfigFile, endpoint: RunEndpoint, *, label: str = "unnamed", outage_timeout: float = 600
+    ) -> None:
+        self.config = config
+        self._endpoint = endpoint
+        self._label = label
+        self._outage_timeout = outage_timeout
+        flags = {"base_url": "--base-url", "api_key": "--api-key", "model_name": "--model"}
+        self._given = {key: value for key in flags if (value := getattr(endpoint, key))}
+        try:
+            parse(ModelConfig, self._given)
+        except KeyProblem as problem:
+            raise BadInput(f"{flags[problem.key]} {problem.problem}") from None
+
+    def resolve(self, row: Mapping[str, Any], place: str) -> RolloutConfig:
+        """`place` names the row in errors, as in "rows.jsonl, line 3"."""
+        try:
+            task = rows.task_of(row)
+            prompt = rows.messages_of(row["prompt"]) if row.get("prompt") is not None else None
+            if task["name"] not in self.config.entries:
+                known = choices(task["name"], self.config.entries)
+                raise KeyProblem(f"{rows.TASK}.name", f"{self.config.name} has no entry '{task['name']}'. {known}")
+        except KeyProblem as problem:
+            raise BadInput(f"{place}: {problem}") from None
+        try:
+            source = row.get("data_source")
+            return self._build(self._merge(task), prompt, source if isinstance(source, str) else None)
+        except BadInput as problem:
+            instance = rows.dig(task, "metadata", "instance_id")
+            named = f" ({instance!r:.100})" if instance else ""
+            raise BadInput(f"{self.config.name}, entry '{task['name']}', with {place}{named}: {problem}") from None
+
+    def _merge(self, task: dict[str, Any]) -> dict[str, Any]:
+        entry = {key: value for key, value in self.config.entries[task["name"]].items() if value is not None}
+        merged = _deep_merge(entry, task)
+        if "prompt_template" in entry:
+            merged["prompt_template"] = entry["prompt_template"]
+        given: dict[str, Any] = dict(self._given)
+        row_url = rows.dig(task, "agent", "model", "base_url")
+        if row_url and "base_url" not in given and row_url != rows.dig(entry, "agent", "model", "base_url"):
+            given["api_key"] = rows.dig(task, "agent", "model", "api_key")  # no key of the user's goes to a row's URL
+        agent = merged.get("agent", {})
+        if isinstance(agent, dict) and isinstance(agent.get("model"), dict | None):
+            merged["agent"] = {**agent, "model": {**(agent.get("model") or {}), **given}}
+        return merged
+
+    def _build(self, merged: dict[str, Any], prompt: list[dict[str, Any]] | None, source: str | None) -> RolloutConfig:
+        entry = parse(Entry, merged)
+        with _at("name"):
+            task_class = load_task(entry.name)
+        options = TaskOptions(entry.eval_timeout, entry.grading)
+        task = task_class(parse(task_class.Config, entry.metadata, "metadata"), options)
+        agent = _make_agent(entry)
+        if agent.config.name == "oracle" and not task.has_solution():
+            raise KeyProblem("metadata", "has no reference solution for the agent 'oracle'. Add `solution`.")
+        raw_prompt = rows.messages_of(entry.prompt) if prompt is None else prompt
+        run_timeout, lifetime = self._times(entry, task, agent)
+        spec, grading_spec = self._sandboxes(entry, task, agent, lifetime)
+        return RolloutConfig(
+            task_name=entry.name,
+            metadata=task.metadata,
+            options=options,
+            agent=agent.config,
+            run_timeout=run_timeout,
+            sandbox=spec,
+            grading_sandbox=grading_spec,
+            messages=_messages(entry, task, agent, raw_prompt),
+            raw_prompt=raw_prompt,
+            endpoint=self._endpoint_of(agent),
+            data_source=source,
+        )
+
+    def _times(self, entry: Entry, task: Task[Any], agent: Agent[Any]) -> tuple[float, float]:
+        """The agent's time limit and its sandbox's lifetime, each derived from the other if not given."""
+        lifetime, run_timeout = entry.sandbox.runtime_timeout, agent.config.run_timeout
+        tests = 0 if task.graded_by_patch else entry.eval_timeout
+        if lifetime is None:
+            run_timeout = run_timeout or DEFAULT_RUN_TIMEOUT
+            return run_timeout, run_timeout + entry.eval_timeout + self._outage_timeout + OVERHEAD
+        left = lifetime - tests
+        if left <= 0 or (run_timeout or 0) > left:
+            needs = "agent.run_timeout" + (f" ({run_timeout:g} s)" if run_timeout else "")
+            needs += f" plus eval_timeout ({tests:g} s)" if tests else ""
+            raise KeyProblem(
+                "sandbox.runtime_timeout", f"{lifetime:g} s does not cover {needs}. Raise it, or leave it out."
+            )
+        return run_timeout or left - min(300, left / 10), lifetime
+
+    def _sandboxes(
+        self, entry: Entry, task: Task[Any], agent: Agent[Any], lifetime: float
+    ) -> tuple[SandboxSpec, SandboxSpec]:
+        sandbox = entry.sandbox
+        with _at("sandbox.provider"):
+            provider = load_provider(sandbox.provider)
+        options = parse(provider.Config, sandbox.sandbox_kwargs or {}, "sandbox.sandbox_kwargs")
+        with _at("sandbox"):
+            base = SandboxSpec(sandbox.provider, sandbox.image, sandbox.network, lifetime, self._label, options)
+            base = task.sandbox_spec(base)
+            spec = agent.sandbox_spec(base)
+            provider.validate(spec)
+        network = provider.grading_network if sandbox.grading_network is None else sandbox.grading_network
+        return spec, dataclasses.replace(base, network=network, lifetime=entry.eval_timeout + OVERHEAD)
+
+    def _endpoint_of(self, agent: Agent[Any]) -> Endpoint | None:
+        model = agent.config.model
+        if not agent.needs_model or self._endpoint.by_session:
+            return None
+        if not model.base_url:
+            raise KeyProblem("agent.model.base_url", "there is no endpoint. Give --base-url, or set BASE_URL.")
+        return Endpoint(model.base_url, model.api_key, model.model_name)
+
+
+def _make_agent(entry: Entry) -> Agent[Any]:
+    name = "oracle" if entry.run_gold_patch else entry.agent.get("name", "react")
+    with _at("agent.name"):
+        agent_class = load_agent(str(name))
+    return agent_class(parse(agent_class.Config, {**entry.agent, "name": name}, "agent"))
+
+
+def _messages(
+    entry: Entry, task: Task[Any], agent: Agent[Any], raw_prompt: list[dict[str, Any]]
+) -> list[dict[str, Any]]:
+    messages = raw_prompt
+    if entry.prompt_template:
+        hidden = () if entry.allow_answer_in_prompt else template.ANSWER_FIELDS | task.answer_fields
+        rendered = template.render(entry.prompt_template, entry.metadata, hidden)
+        messages = raw_prompt if agent.renders_own_prompt else rendered
+    if agent.needs_model and not messages:
+        raise KeyProblem("prompt", "is missing or empty. Give the row a prompt, or the entry a prompt_template.")
+    return messages
+
+
+def _deep_merge(base: dict[str, Any], over: dict[str, Any]) -> dict[str, Any]:
+    merged = dict(base)
+    for key, value in over.items():
+        below = merged.get(key)
+        merged[key] = _deep_merge(below, value) if isinstance(below, dict) and isinstance(value, dict) else value
+    return merged
+
+
+@contextlib.contextmanager
+def _at(key: str) -> Iterator[None]:
+    try:
+        yield
+    except KeyProblem:
+        raise
+    except BadInput as error:
+        raise KeyProblem(key, str(error)) from None

@@ -1,0 +1,122 @@
+"""Files as people save them: parquet, JSON Lines and YAML, with any byte order mark and line ends."""
+
+from __future__ import annotations
+
+import codecs
+import contextlib
+import hashlib
+import io
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import orjson
+
+from uni_agent.errors import BadInput
+
+MAX_LINE = 256 << 20
+MAX_DEPTH = 64
+
+
+@contextlib.contextmanager
+def open_input(path: str | Path) -> Iterator[BinaryIO]:
+    try:
+        file = open(Path(path).expanduser(), "rb")  # noqa: SIM115
+    except FileNotFoundError:
+        raise BadInput(f"{path}: there is no such file. Check the path.") from None
+    except IsADirectoryError:
+        raise BadInput(f"{path} is a folder. Name a file in it.") from None
+    except (OSError, ValueError) as error:
+        raise BadInput(f"{path}: cannot read it: {error}") from None
+    with file:
+        yield file
+
+
+def sha256_of(file: BinaryIO) -> str:
+    file.seek(0)
+    return hashlib.file_digest(file, "sha256").hexdigest()  # type: ignore[arg-type]
+
+
+def encoding_of(head: bytes) -> str:
+    if head.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
+        return "utf-32"
+    if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return "utf-16"
+    if b"\0" in head[:2]:
+        return "utf-16-be" if head[0] == 0 else "utf-16-le"
+    return "utf-8-sig"
+
+
+def too_deep(value: Any, depth: int = MAX_DEPTH) -> bool:
+    if not isinstance(value, dict | list):
+        return False
+    inner = value.values() if isinstance(value, dict) else value
+    return depth == 0 or any(too_deep(each, depth - 1) for each in inner if isinstance(each, dict | list))
+
+
+def read_records(path: str | Path) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Each record of a parquet or JSON Lines file, after its place in the file, such as "line 3"."""
+    with open_input(path) as file:
+        yield from records_in(file, str(path))
+
+
+def records_in(file: BinaryIO, name: str) -> Iterator[tuple[str, dict[str, Any]]]:
+    """As `read_records`, from the start of an open file. Its content tells the format."""
+    if not file.seekable():
+        raise BadInput(f"{name} is a pipe, and can be read only once. Save it to a file.")
+    file.seek(0)
+    head = file.read(4)
+    file.seek(0)
+    if head == b"PAR1":
+        return _parquet(file, name)
+    if name.lower().endswith(".parquet") and head[:1] != b"{":
+        raise BadInput(f"{name} is not a parquet file. Write or download it again.")
+    return _json_lines(file, name, encoding_of(head))
+
+
+def _parquet(file: BinaryIO, name: str) -> Iterator[tuple[str, dict[str, Any]]]:
+    import pyarrow
+    import pyarrow.parquet
+
+    number = 0
+    try:
+        table = pyarrow.parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
+        for batch in table.iter_batches(batch_size=32, use_threads=False):
+            for record in batch.to_pylist(maps_as_pydicts="strict"):
+                number += 1
+                yield f"row {number}", record
+    except (pyarrow.ArrowException, OSError, UnicodeError, KeyError) as error:
+        raise BadInput(f"{name} is a damaged parquet file ({error}). Write or download it again.") from None
+
+
+def _json_lines(file: BinaryIO, name: str, encoding: str) -> Iterator[tuple[str, dict[str, Any]]]:
+    text = io.TextIOWrapper(file, encoding=encoding, errors="surrogateescape")
+    number = 0
+    try:
+        while line := text.readline(MAX_LINE + 1):
+            number += 1
+            if len(line) > MAX_LINE:
+                raise BadInput(f"{name}, line {number}: longer than the limit of {MAX_LINE >> 20} MiB.")
+            if line := line.strip().strip("\ufeff\x1a"):
+                yield f"line {number}", _json_record(line, f"{name}, line {number}")
+    except UnicodeError:
+        raise BadInput(f"{name}, after line {number}: not valid {encoding} text. Save it as UTF-8.") from None
+    finally:
+        if not file.closed:
+            text.detach()
+
+
+def _json_record(line: str, place: str) -> dict[str, Any]:
+    try:
+        record = orjson.loads(line.encode())
+    except UnicodeEncodeError:
+        raise BadInput(f"{place}: not UTF-8 text. The file must be parquet, or JSON Lines saved as UTF-8.") from None
+    except orjson.JSONDecodeError as error:
+        raise BadInput(
+            f"{place}: not valid JSON at column {error.colno} ({error.msg}). JSON Lines has one whole object a line."
+        ) from None
+    if not isinstance(record, dict):
+        raise BadInput(f"{place}: not a JSON object. JSON Lines has one object a line, with no list around them.")
+    if too_deep(record):
+        raise BadInput(f"{place}: nested more than {MAX_DEPTH} deep. Flatten it.")
+    return record

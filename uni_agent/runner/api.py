@@ -1,0 +1,37 @@
+"""A run from Python."""
+
+from __future__ import annotations
+
+import asyncio
+import concurrent.futures
+from typing import Any
+
+from uni_agent.runner.backend import Backend
+from uni_agent.runner.launch import Launch
+from uni_agent.runner.options import RunOptions, parse_options
+
+
+def make_backend(given: dict[str, Any]) -> Backend:
+    return Backend(parse_options(RunOptions, given))
+
+
+def new_loop() -> asyncio.AbstractEventLoop:
+    import uvloop
+
+    return uvloop.new_event_loop()
+
+
+def run_blocking(given: dict[str, Any]) -> dict[str, Any]:
+    """The run has a thread and a loop of its own, so that it also works where a loop is running, as in a notebook."""
+    launch = Launch(make_backend(given))
+    with concurrent.futures.ThreadPoolExecutor(1) as thread:
+        runner = asyncio.Runner(loop_factory=new_loop)
+        loop = thread.submit(runner.get_loop).result()
+        task = loop.create_task(launch.run())
+        try:
+            return thread.submit(loop.run_until_complete, task).result()
+        except KeyboardInterrupt:
+            loop.call_soon_threadsafe(task.cancel)
+            raise
+        finally:
+            thread.submit(runner.close)

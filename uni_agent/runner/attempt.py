@@ -1,0 +1,223 @@
+"""One attempt: sandbox, prepare, agent, grade. It ends in a verdict or a fault, and raises neither."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import dataclasses
+import time
+import traceback
+from collections.abc import AsyncIterator
+from typing import Any
+
+import orjson
+
+from uni_agent.agents import Episode
+from uni_agent.errors import Fault, Kind, Wrecked, as_fault
+from uni_agent.model import Clock, Endpoint, ModelLink, ModelPool
+from uni_agent.results import layout
+from uni_agent.results.record import FORMAT_VERSION, Outcome, Record, Stop
+from uni_agent.results.recorder import Recorder
+from uni_agent.runner.item import Attempt, Result
+from uni_agent.sandbox import Sandbox, SandboxSpec
+from uni_agent.tasks import Grade
+
+
+async def run_attempt(attempt: Attempt, pool: ModelPool) -> Result:
+    item, recorder, started = attempt.item, None, time.monotonic()
+    record = _first_record(attempt)
+    fault, tokens = None, None
+    try:
+        pool.proven |= attempt.endpoint_proven
+        await pool.wait()
+        if item.folder and not item.saved:
+            layout.set_aside(item.folder)
+        recorder = Recorder(item.folder, record, item.config.agent.name, item.config.agent.model.model_name)
+        recorder.keep_secret(item.config.agent.model.api_key)
+        tokens = await _Rollout(attempt, pool, recorder).run()
+    except asyncio.CancelledError:
+        if recorder:
+            with contextlib.suppress(OSError):
+                recorder.log("stopped", "the run was stopped")
+            recorder.close()
+        raise
+    except Exception as error:  # noqa: BLE001 - the one place where an unknown exception gets its kind
+        fault = as_fault(error)
+        fault = Fault(fault.kind, recorder.redact(fault.message) if recorder else fault.message)
+        set_error(record, fault)
+        if recorder:
+            with contextlib.suppress(OSError):
+                recorder.log(
+                    f"error {fault.kind}", traceback.format_exc() if fault.kind is Kind.UNKNOWN else str(fault)
+                )
+    record.seconds["total"] = round(record.seconds.get("total", 0) + time.monotonic() - started, 3)
+    record.finished_at = time.time()
+    if recorder:
+        with contextlib.suppress(OSError):  # the journal has the record too
+            recorder.log("outcome", f"{record.outcome}, reward {record.reward}, flags {record.flags}")
+            recorder.save(layout.RECORD, orjson.dumps({"format_version": FORMAT_VERSION, **record.to_json()}))
+        recorder.close()
+    return Result(record, fault, tokens if item.keep_tokens else None)
+
+
+def set_error(record: Record, fault: Fault) -> None:
+    record.outcome, record.reward, record.error_kind = Outcome.ERROR, None, fault.kind.value
+    record.error = fault.message.encode(errors="replace").decode()[:4000]
+
+
+def _first_record(attempt: Attempt) -> Record:
+    record = attempt.item.new_record(attempt.number)
+    if not attempt.item.saved:
+        return record
+    before = attempt.item.saved.record
+    seconds = {
+        **before.seconds,
+        "grading": 0,
+        "total": before.seconds.get("total", 0) - before.seconds.get("grading", 0),
+    }
+    kept = ("stop_reason", "agent_version", "steps", "prompt_tokens", "completion_tokens")
+    return dataclasses.replace(record, seconds=seconds, **{name: getattr(before, name) for name in kept})
+
+
+class _Rollout:
+    def __init__(self, attempt: Attempt, pool: ModelPool, recorder: Recorder) -> None:
+        self.attempt = attempt
+        self.config = attempt.item.config
+        self.pool = pool
+        self.recorder = recorder
+        self.record = recorder.record
+        self.task = self.config.make_task()
+        self.agent = self.config.make_agent()
+        self.tokens: dict[str, Any] | None = None
+
+    async def run(self) -> dict[str, Any] | None:
+        self.recorder.log("attempt", f"{self.record.attempts} of {self.config.instance_id}")
+        if saved := self.attempt.item.saved:
+            self._conclude(await self._grade_afresh(saved.patch))
+            return None
+        grade: Grade | None = None
+        async with self._sandbox(self.config.sandbox, "sandbox_start") as sandbox:
+            with self.recorder.timed("setup"):
+                await self.task.prepare(sandbox)
+                await self.agent.prepare(sandbox)
+            await self._work(sandbox)
+            try:
+                patch = await self._take_patch(sandbox)
+                if not self.task.graded_by_patch:
+                    grade = await self._grade(sandbox, patch)
+            except Wrecked as wreck:
+                grade = self._ruined(wreck)
+            except Fault as fault:
+                if self.record.stop_reason != Stop.WRECKED or fault.policy.halts:
+                    raise
+                grade = Grade(resolved=False)  # the agent took the sandbox down with it
+        self._conclude(grade or await self._grade_afresh(patch))
+        return self.tokens
+
+    @contextlib.asynccontextmanager
+    async def _sandbox(self, spec: SandboxSpec, phase: str) -> AsyncIterator[Sandbox]:
+        self.recorder.log("sandbox", f"starting {spec.provider}, image {spec.image}")
+        started = time.monotonic()
+        async with Sandbox(spec) as sandbox:
+            self.recorder.add_time(phase, time.monotonic() - started)
+            yield sandbox
+
+    async def _work(self, sandbox: Sandbox) -> None:
+        """Run the agent against its endpoint. After a fault, what it had done so far is still saved."""
+        sessions = self.attempt.sessions if self.agent.needs_model else None
+        session = await sessions.open(self.config, self.pool) if sessions else None
+        try:
+            self.record.stop_reason = await self._run_agent(
+                sandbox, session.endpoint if session else self.config.endpoint
+            )
+            self.recorder.log("agent stopped", self.record.stop_reason)
+            if session:
+                self.tokens, session = await session.finish(self.recorder), None
+        except Fault:
+            with contextlib.suppress(Fault, Wrecked):
+                await self._take_patch(sandbox)
+            raise
+        finally:
+            if session:
+                await session.drop()
+
+    async def _run_agent(self, sandbox: Sandbox, endpoint: Endpoint | None) -> str:
+        config, clock = self.config, Clock()
+        link = ModelLink(self.pool, endpoint, config.agent.model, clock, self.recorder.log) if endpoint else None
+        self.recorder.keep_secret(endpoint and endpoint.api_key)
+        for message in config.messages:
+            self.recorder.message(message["role"], message.get("content"))
+        episode = Episode(sandbox, config.messages, config.raw_prompt, link, self.recorder, self.task.solve)
+        stop = Stop.RUN_TIMEOUT
+        try:
+            async with clock.limit(config.run_timeout):
+                stop = await self.agent.run(episode)
+        except Wrecked as wreck:
+            self._ruined(wreck)
+            stop = Stop.WRECKED
+        return Stop(stop).value
+
+    async def _take_patch(self, sandbox: Sandbox) -> bytes | None:
+        with self.recorder.timed("grading"):
+            patch = await self.task.take_patch(sandbox)
+        if patch is not None:
+            self.recorder.save(layout.PATCH, patch)
+            await sandbox.provider.check()  # a full disk may have kept the agent's edits from landing
+        return patch
+
+    async def _grade(self, sandbox: Sandbox, patch: bytes | None) -> Grade:
+        with self.recorder.timed("grading"):
+            grade = await self.task.grade(sandbox, patch)
+            if not grade.resolved:
+                await sandbox.provider.check()  # a failure counts only in a sound sandbox
+        return grade
+
+    async def _grade_afresh(self, patch: bytes | None) -> Grade:
+        """A grading sandbox that fails costs another grading, never another go for the agent."""
+        tries = 0
+        while True:
+            try:
+                async with self._sandbox(self.config.grading_sandbox, "grading") as sandbox:
+                    return await self._grade(sandbox, patch)
+            except Wrecked as wreck:
+                return self._ruined(wreck)
+            except Fault as fault:
+                if fault.policy.halts:
+                    raise
+                tries += 1
+                if not fault.policy.retry or tries >= self.attempt.grading_tries:
+                    raise Fault(Kind.GRADING_FAILED, f"grading failed: {fault}") from None
+                self.recorder.log(f"error {fault.kind}", f"{fault}; grading again")
+                self._flag("grading_retried")
+                await asyncio.sleep(0.25 * 2**tries)
+
+    def _ruined(self, wreck: Wrecked) -> Grade:
+        self.recorder.log("wrecked", wreck.message)
+        self._flag(wreck.flag)
+        return Grade(resolved=False)
+
+    def _flag(self, *flags: str) -> None:
+        self.record.flags = list(dict.fromkeys([*self.record.flags, *flags]))
+
+    def _conclude(self, grade: Grade) -> None:
+        self.recorder.save(layout.TEST_OUTPUT, grade.output)
+        if grade.details:
+            self.recorder.save(layout.GRADE, orjson.dumps(grade.details))
+        self._flag(*grade.flags)
+        out_of_time = grade.timed_out or self.record.stop_reason == Stop.RUN_TIMEOUT
+        unresolved = Outcome.TIMEOUT if out_of_time else Outcome.WRONG_ANSWER
+        self.record.outcome = Outcome.RESOLVED if grade.resolved else unresolved
+        self.record.reward = float(grade.resolved if grade.reward is None else grade.reward)
+
+
+class LocalExecutor:
+    """Runs attempts on this event loop."""
+
+    def __init__(self, outage_timeout: float = 600) -> None:
+        self.pool = ModelPool(outage_timeout)
+
+    async def run(self, attempt: Attempt) -> Result:
+        return await run_attempt(attempt, self.pool)
+
+    async def aclose(self) -> None:
+        await self.pool.close()

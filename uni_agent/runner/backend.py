@@ -1,0 +1,60 @@
+"""Where a batch's rollouts go. The batch layer knows only `Backend`."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import AsyncIterator
+from typing import Protocol
+
+from uni_agent.config import RunEndpoint
+from uni_agent.runner.attempt import LocalExecutor
+from uni_agent.runner.core import Runner
+from uni_agent.runner.item import Executor, Item, Result, SessionSource
+from uni_agent.runner.limits import raise_file_limit
+from uni_agent.runner.options import RunOptions
+from uni_agent.runner.plan import Plan
+from uni_agent.sandbox import load_provider
+
+
+class Submitter(Protocol):
+    async def submit(self, item: Item) -> Result: ...
+
+
+class Backend:
+    """Rollouts against a model API. Other modes override what differs."""
+
+    def __init__(self, options: RunOptions) -> None:
+        self.options = options
+        self._local: LocalExecutor | None = None
+
+    def endpoint(self) -> RunEndpoint:
+        return RunEndpoint(self.options.base_url, self.options.api_key, self.options.model)
+
+    def model_path(self) -> str | None:
+        return None
+
+    def note(self) -> str:
+        """A few words for the progress line, on why nothing moves."""
+        down = self._local and any(gate.down for gate in self._local.pool.gates.values())
+        return f"(the endpoint is down; waiting up to {self.options.outage_timeout:g} s)" if down else ""
+
+    @contextlib.asynccontextmanager
+    async def open(self, plan: Plan, concurrency: int, resumed: bool) -> AsyncIterator[Submitter]:
+        """Start what the rollouts need. BadInput from here means that nothing has run."""
+        async with self.executor(plan, concurrency, resumed) as executor, self.sessions(plan) as sessions:
+            yield Runner(executor, concurrency=concurrency, attempts=self.options.attempts, sessions=sessions)
+
+    @contextlib.asynccontextmanager
+    async def executor(self, plan: Plan, concurrency: int, resumed: bool) -> AsyncIterator[Executor]:
+        raise_file_limit(concurrency)
+        for name, spec in plan.sandboxes.items():
+            await load_provider(name).preflight(spec)
+            if resumed:
+                await load_provider(name).clean(spec.label, spec.options)
+        self._local = LocalExecutor(self.options.outage_timeout)
+        async with contextlib.aclosing(self._local):
+            yield self._local
+
+    @contextlib.asynccontextmanager
+    async def sessions(self, plan: Plan) -> AsyncIterator[SessionSource | None]:
+        yield None

@@ -1,0 +1,27 @@
+"""The limit on open files, which is often 1,024."""
+
+from __future__ import annotations
+
+import contextlib
+import resource
+
+from uni_agent.errors import BadInput
+
+FILES_PER_ROLLOUT = 9  # two logs, a connection, the sandbox's two, and two channels of two pipes
+FILES_SPARE = 128
+
+
+def raise_file_limit(concurrency: int) -> None:
+    needed = FILES_PER_ROLLOUT * concurrency + FILES_SPARE
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if hard != resource.RLIM_INFINITY and hard < needed:
+        raise BadInput(
+            f"{concurrency} rollouts at once need about {needed} open files, and the limit is {hard}. Raise it "
+            f"(`ulimit -n`), spread them with --workers, or use --concurrency "
+            f"{max((hard - FILES_SPARE) // FILES_PER_ROLLOUT, 1)}."
+        )
+    # Not simply the hard limit: sandboxes inherit it, and old programs close every possible file one by one.
+    wanted = 2 * needed if hard == resource.RLIM_INFINITY else min(2 * needed, hard)
+    if soft != resource.RLIM_INFINITY and soft < wanted:
+        with contextlib.suppress(ValueError, OSError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
