@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 _HEADER = b"diff --git "
 _HEADER_END = re.compile(rb"^(?:@@ |--- |GIT binary patch|Binary files )", re.MULTILINE)
+_PLAIN_HEADER = re.compile(rb"^--- (?:/dev/null|a/([^\t\n]+)).*\n\+\+\+ (?:/dev/null|b/([^\t\n]+)).*\n@@", re.MULTILINE)
 _MOVED = re.compile(rb"^(?:rename|copy) from (.+)\n(?:rename|copy) to (.+)$", re.MULTILINE)
 
 
@@ -36,8 +37,16 @@ def printable(name: str) -> str:
 
 
 def from_row(patch: str) -> bytes:
-    """A row's patch, with the last line end that editors and data tools drop."""
-    return (patch if not patch or patch.endswith("\n") else patch + "\n").encode(errors="replace")
+    """A row's patch, with the last line end that data tools drop, and with git's headers if it is a plain diff."""
+    data = (patch if not patch or patch.endswith("\n") else patch + "\n").encode(errors="replace")
+    return data if _HEADER in data else _PLAIN_HEADER.sub(_git_header, data)
+
+
+def _git_header(plain: re.Match[bytes]) -> bytes:
+    old, new = plain.groups()
+    name = new or old or b""
+    mode = b"new file mode 100644\n" if not old else b"deleted file mode 100644\n" if not new else b""
+    return b"%ba/%b b/%b\n%b%b" % (_HEADER, name, name, mode, plain[0])
 
 
 def sections(patch: bytes) -> list[Section]:

@@ -25,7 +25,7 @@ use_own_git() {{
   mkdir -p $GIT_DIR/{{objects/pack,refs,info}}
   echo 'ref: refs/heads/none' >$GIT_DIR/HEAD
   printf '%s\\n' [core] protectNTFS=false compression=1 >$GIT_DIR/config
-  echo '* -text -filter -ident !eol !working-tree-encoding !diff' >$GIT_DIR/info/attributes
+  echo '* -text -filter -ident !eol !working-tree-encoding diff=own' >$GIT_DIR/info/attributes
 }}
 cd {WORKDIR} 2>/dev/null || fail 'there is no folder {WORKDIR}'
 """

@@ -18,7 +18,7 @@ mkdir -p .git/refs/{heads,tags} .git/objects/pack
 mv $own/refs .git/packed-refs
 for remote in $(git remote); do git config --remove-section "remote.$remote"; done
 
-git -c core.deltaBaseCacheLimit=256m rev-list --objects --all --indexed-objects HEAD >$own/objects
+git rev-list --objects --no-object-names --all --indexed-objects HEAD >$own/objects
 declare -A found
 while read -r key value; do found[$key]=$value; done < <(git count-objects -v)
 stored=$((${found[count:]} + ${found[in-pack:]}))

@@ -78,9 +78,9 @@ class EvalLog:
         for line in lines:
             for name, status in self._parser(line):
                 if name not in self.statuses and name not in self._wanted:
-                    self._names_size += len(name) + 100
                     if self._names_size > NAMES_LIMIT * (2 if name.startswith(self._prefixes) else 1):
                         continue
+                    self._names_size += len(name) + 200
                 self.statuses[name] = status[:100]
 
     def verdict(self) -> Verdict:

@@ -45,12 +45,12 @@ class SweBenchMetadata(TaskMetadata):
             raise ValueError("is empty, so doing nothing would pass. Name a test that only a fix makes pass.")
         return names
 
-    @field_validator("patch", "test_patch")
+    @field_validator("test_patch")
     @classmethod
     def _git_patch(cls, patch: str) -> str:
         paths = diffs.paths(diffs.from_row(patch))
         if patch and not paths:
-            raise ValueError("has no `diff --git` line. Give the output of `git diff`.")
+            raise ValueError("is not a patch. Give the output of `git diff`.")
         if any({"", ".", "..", ".git"} & set(path.split("/")) for path in paths):
             raise ValueError("names a path that is not a file of the repository. Give the output of `git diff`.")
         return patch

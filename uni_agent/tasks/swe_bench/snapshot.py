@@ -1,7 +1,7 @@
 """The agent's patch: the change from the tree that it started on.
 
 The starting files and ignore rules are copied to a git directory of our own, so nothing that the agent does to
-.git, .gitignore or .gitattributes changes what is taken.
+.git, .gitignore or .gitattributes can hide a change.
 """
 
 from __future__ import annotations
@@ -21,14 +21,16 @@ LEFT_OUT = b"# New files left out for their size or number: "  # git skips text 
 
 _CACHES = "__pycache__/ *.pyc *.egg-info/ .eggs/ .tox/ .nox/ .pytest_cache/ .mypy_cache/ .ruff_cache/ .hypothesis/"
 
-# Prints each file that is neither in our index nor ignored at the start, as ./PATH. Git does not look into a nested
-# repository, so `find` does. A file may vanish meanwhile.
+# Prints each file that is not in our index, as ./PATH, unless the starting rules ignore it; but an ignored file that
+# the agent made and staged is printed. Git does not look into a nested repository, so `find` does. A file may vanish.
 _NEW_FILES = r"""
 new_files() {
   git ls-files -z --others --exclude-from=$own/caches | sed -z 's|^|./|' |
     xargs -0r sh -c 'find "$@" -name .git -prune -o \( -type f -o -type l \) -print0; :' sh | sort -z >$own/new
   (cd $own/rules; GIT_WORK_TREE=$PWD git check-ignore --no-index -z --stdin <$own/new || [ $? = 1 ]) >$own/ignored
-  comm -z -23 $own/new $own/ignored
+  { [ -f .git/index ] && GIT_INDEX_FILE=$PWD/.git/index git ls-files -z 2>/dev/null || :; } | sed -z 's|^|./|' |
+    sort -z | comm -z -23 - $own/ignored_at_start >$own/staged
+  comm -z -23 $own/ignored $own/staged | comm -z -23 $own/new -
 }
 """
 
@@ -42,8 +44,10 @@ echo '{_CACHES}' | tr ' ' '\n' >$own/caches
 mkdir -p $own/rules
 find . -name .git -prune -o -name .gitignore -type f -exec cp --parents -t $own/rules {{}} +
 git read-tree $tree
+: >$own/ignored_at_start
 git add --update
 new_files | git update-index --add --remove --replace -z --stdin
+mv $own/ignored $own/ignored_at_start
 git write-tree
 """
 
@@ -54,7 +58,7 @@ new_files | xargs -0r sh -c 'stat --printf "%s %n\0" "$@"; :' sh
 """
 _DIFF = "diff-index --cached --patch --binary --no-renames --ignore-submodules"
 _ADD = "use_own_git; git update-index --add --remove --replace -z --stdin\n"
-_AS_BINARY = "use_own_git; xargs -0 git --literal-pathspecs -c core.bigFileThreshold=0 "
+_AS_BINARY = "use_own_git; xargs -0 git --literal-pathspecs -c diff.own.binary=true "
 _MEND = r"find . ! -type l ! -readable -exec chmod u+rX {} \; , \( -type p -o -type s \) -delete || :"
 
 
