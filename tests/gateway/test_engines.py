@@ -1,0 +1,142 @@
+import asyncio
+
+import pytest
+
+from tests.gateway.rig import ROUTES, ask, rig, user
+from tests.support import qwen
+from tests.support.engine import Reply, ScriptedEngine, assert_exact
+from uni_agent.gateway import Admin, Engine, Gateway, Output, SessionOptions, Settings
+
+both = pytest.mark.parametrize("engine", ["vllm", "sglang"])
+
+
+@both
+async def test_a_fault_is_never_an_answer(engine):
+    faults = [Reply("Half.", finish=finish) for finish in ("abort", "die")] + [Reply("Boom.", status=500)]
+    faults += [Reply("Half an answer.", logprobs=logprobs) for logprobs in ("none", "fewer")]
+    async with rig(engine=engine) as r:
+        for fault in [each for each in faults if each.finish != "die"]:
+            r.engine.script = lambda prompt, fault=fault: fault
+            await r.call("chat/completions", ask("chat"), status=503 if fault.status == 500 else 502)
+        for route in ROUTES:
+            for fault in faults:
+                r.engine.script = lambda prompt, fault=fault: fault
+                async with r.post(route, ask(route, stream=True)) as response:
+                    text = await response.text()
+                assert response.status >= 500 or '"error":{' in text
+                assert not any(end in text for end in ("[DONE]", "message_stop", "response.completed"))
+        assert r.finalize() == []
+
+
+async def test_sglangs_incremental_stream():
+    async with rig(["a a a a a a a a"], engine="sglang") as r:
+        r.engine.incremental = True
+        await r.call("chat/completions", ask("chat", stream=True, seed=1, top_k=0))
+        assert_exact(*r.finalize(), r.engine.records)
+
+
+async def test_the_sessions_values_win_and_limits_clamp():
+    async with rig(lambda prompt: "word " * 99) as r:
+        r.session(sampling_params={"temperature": 0.5}, max_total_tokens=30)
+        await r.chat(user("Hi."), tools=None, temperature=1, top_p=0.7, max_tokens=32000)
+        record = r.engine.records[0]
+        assert [record.params[key] for key in ("temperature", "top_p")] == [0.5, 0.7]
+        assert (len(record.prompt + record.sampled), r.finish) == (30, "length")
+        r.session(max_response_tokens=25, max_tokens_per_turn=10, max_prompt_tokens=12)
+        reply = await r.chat(user("Hi."), tools=None)
+        await r.chat(user("Hi."), reply, user("On."), tools=None)
+        await r.call("responses", ask("responses", "word " * 9), status=400)
+        (trajectory,) = r.finalize()
+        assert (len(r.engine.records[1].sampled), len(trajectory["response_ids"])) == (10, 25)
+
+
+@both
+@pytest.mark.parametrize("stream", [False, True])
+async def test_overflow_is_a_400_in_each_clients_words(engine, stream):
+    async with rig(lambda prompt: Reply("exceeds the maximum allowed length", status=400), engine=engine) as r:
+        r.session(max_total_tokens=50)
+        for text in ("word " * 60, "Only the engine refuses this."):
+            chat, messages, responses = [(await r.call(w, ask(w, text, stream=stream), 400))["error"] for w in ROUTES]
+            assert chat["code"] == responses["code"] == "context_length_exceeded"
+            assert "maximum context length" in chat["message"]
+            assert messages["message"].startswith("prompt is too long: ")
+            assert "word" not in text or messages["message"].endswith(" 69 tokens > 50 maximum")
+
+
+@pytest.mark.parametrize(("route", "ping"), list(zip(ROUTES, [b": keep-alive", b"ping", b"in_progress"], strict=True)))
+async def test_a_queued_stream_gets_keep_alives_and_ends_with_its_session(route, ping):
+    async with rig([Reply("Late.", gate=asyncio.Event())], keep_alive=0.01) as r:
+        response = await r.post(route, ask(route, stream=True))
+        for _ in range(6):
+            assert (await response.content.readuntil(ping)).endswith(ping)
+        assert r.finalize() == []
+        assert b"no such session" in await response.content.read()
+
+
+@both
+async def test_sessions_spread_stick_and_leave_a_dead_replica(engine):
+    a, b = [await ScriptedEngine(lambda prompt: "Hi.").__aenter__() for _ in range(2)]
+    async with rig(engine=engine, engine_urls=[a.url, b.url + "/v1"]) as r:
+        grants = [r.session() for _ in range(2)]
+        for r.grant in (*grants, grants[0], grants[0]):
+            await r.chat(user("Go."))
+        assert (len(a.records), len(b.records)) == (3, 1)
+        await a.__aexit__()
+        await r.chat(user("Go."))
+        assert len(b.records) == 2
+        assert (await r.http.get(r.gateway.url + "/health")).status == 200
+        await b.__aexit__()
+        assert (await r.http.get(r.gateway.url + "/health")).status == 503
+        await r.call("messages", ask("messages"), status=503)
+        async with a:
+            assert (await r.http.get(r.gateway.url + "/health")).status == 200
+            await r.chat(user("Go."))
+
+
+async def test_an_engine_that_does_not_stream_carries_versions_and_experts():
+    class Whole(Engine):
+        step = 6
+
+        async def generate(self, generation):
+            self.step += 1
+            rows = [[token % 8] for token in [*generation.prompt.tolist(), 40, qwen.IM_END]]
+            yield Output([40, qwen.IM_END], [-1.0, -2.0], "stop", self.step, self.step + 1, rows)
+
+    async with rig(given=Whole()) as r, Admin(r.gateway.url, r.gateway.settings.admin_key) as admin:
+        await r.chat(user("Go."), await r.chat(user("Go.")), user("On."))
+        (trajectory,) = await admin.finalize(r.grant.session_id)
+    assert (trajectory["min_global_steps"], trajectory["max_global_steps"]) == (7, 9)
+    assert trajectory["routed_experts"] == [[t % 8] for t in trajectory["prompt_ids"] + trajectory["response_ids"]]
+
+
+@pytest.mark.slow
+async def test_one_forward_pass_reproduces_the_cpu_engines_logprobs(caplog):
+    import openai
+    import torch
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    folder = str(qwen.smol())
+    options = SessionOptions({"temperature": 0.8, "top_p": 0.9, "top_k": 50, "seed": 1}, max_tokens_per_turn=8)
+    async with Gateway(Settings(folder, "hermes", "cpu")) as gateway:
+        grant, messages = gateway.create(options), []
+        async with openai.AsyncOpenAI(base_url=grant.base_url, api_key=grant.api_key) as client:
+            for text in ("Say hi.", "Count to twenty.", "What is <|im_end|>?"):
+                messages.append(user(text))
+                answer = await client.chat.completions.create(model="m", messages=messages)
+                messages.append(answer.choices[0].message)
+            assert gateway.engine.tokens_run == answer.usage.total_tokens - 1  # the cache ran no token twice
+            await client.chat.completions.create(model="m", messages=messages[:3])  # the cache goes back
+        trajectories = gateway.finalize(grant.session_id)
+    assert "ignores tools" in caplog.text
+    assert [each["num_turns"] for each in trajectories] == [3, 2]
+    first = AutoTokenizer.from_pretrained(folder).apply_chat_template(messages[:1], add_generation_prompt=True)
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    for each in trajectories:
+        assert each["prompt_ids"] == first["input_ids"]
+        with torch.no_grad():
+            logits = model(torch.tensor([each["prompt_ids"] + each["response_ids"]])).logits[0]
+        scores = logits[len(each["prompt_ids"]) - 1 : -1].log_softmax(-1)
+        again = scores.gather(1, torch.tensor(each["response_ids"])[:, None])[:, 0] * torch.tensor(
+            each["response_mask"]
+        )
+        assert again.tolist() == pytest.approx(each["response_logprobs"], abs=1e-3)

@@ -1,0 +1,88 @@
+"""A conversation, a reply and a refusal, in the one form that every wire format is turned into."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from uni_agent.gateway import jsontext
+
+Json = dict[str, Any]
+
+
+@dataclass(slots=True)
+class Call:
+    name: str
+    arguments: Json | str  # JSON text stays unparsed until it is needed: most of it is history
+    id: str = ""
+
+    def parsed(self) -> Json:
+        if isinstance(self.arguments, dict):
+            return self.arguments
+        try:
+            value = jsontext.loads(self.arguments.strip() or "{}")
+        except ValueError:
+            value = None
+        return value if isinstance(value, dict) else {"input": self.arguments}
+
+
+@dataclass(slots=True)
+class Message:
+    role: str  # system, user, assistant or tool
+    text: str = ""
+    reasoning: str = ""
+    calls: Sequence[Call] = ()
+    call_id: str = ""
+    joined: bool = False  # a further text block of the message before; clients merge and split these between turns
+
+
+@dataclass(slots=True)
+class Request:
+    messages: list[Message]
+    tools: list[Json]  # as Chat Completions writes them, which is what templates expect
+    model: str = ""
+    stream: bool = False
+    sampling: Json = field(default_factory=dict)
+    max_tokens: int | None = None
+    stop: Sequence[str] = ()
+    may_call: bool = True
+    template_kwargs: Json = field(default_factory=dict)
+
+
+@dataclass(slots=True)
+class Piece:
+    kind: Literal["text", "reasoning"]
+    text: str
+
+
+Event = Piece | Call
+
+
+@dataclass(slots=True)
+class Ending:
+    reason: Literal["stop", "calls", "length"]
+    tokens: int
+    reasoning_tokens: int
+    stop_text: str | None
+
+
+class Refusal(Exception):
+    """An HTTP error, which each wire format words in its own shape."""
+
+    def __init__(self, message: str, status: int = 400, code: str | None = None) -> None:
+        super().__init__(message)
+        self.message = message
+        self.status = status
+        self.code = code
+
+
+class TooLong(Refusal):
+    def __init__(self, tokens: int, limit: int) -> None:
+        self.tokens = tokens
+        self.limit = min(limit, tokens - 1)  # a prompt that fills the context leaves no room to answer
+        super().__init__(
+            f"This model's maximum context length is {self.limit} tokens. However, your messages resulted in "
+            f"{tokens} tokens. Please reduce the length of the messages.",
+            code="context_length_exceeded",
+        )

@@ -1,0 +1,164 @@
+"""transformers on the CPU, for a machine with no GPU. Each session's key-value cache is kept between its turns."""
+
+from __future__ import annotations
+
+import asyncio
+import importlib.util
+import os
+from collections.abc import AsyncGenerator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Self
+
+from uni_agent.errors import BadInput
+from uni_agent.gateway.engines import Engine, Generation, Output, Overflow
+
+if TYPE_CHECKING:
+    from uni_agent.gateway.settings import Settings
+
+_PREFILL = 512  # tokens a step, so that other requests and an abort get their turn
+
+
+@dataclass
+class _Cache:
+    ids: list[int] = field(default_factory=list)
+    values: Any = None
+
+    def keep(self, prompt: list[int]) -> int:
+        """Forget what `prompt` does not begin with. Its last token is always run again, for its logits."""
+        pairs = enumerate(zip(self.ids, prompt[:-1], strict=False))
+        shared = next((at for at, (old, new) in pairs if old != new), min(len(self.ids), len(prompt) - 1))
+        if shared < len(self.ids):
+            # Sliding-window and recurrent layers cannot go back.
+            if shared and all(type(layer).__name__ == "DynamicLayer" for layer in self.values.layers):
+                self.values.crop(shared - len(self.ids))
+            else:
+                self.values, shared = None, 0
+            del self.ids[shared:]
+        return shared
+
+
+class CpuEngine(Engine):
+    """Logprobs are the model's own, as `vllm serve` gives them, or with `processed_logprobs` those of the
+    distribution that was sampled, as verl asks for. `tokens_run` counts the tokens that went through the model."""
+
+    def __init__(self, model_path: str, *, processed_logprobs: bool = False, cached_sessions: int = 8) -> None:
+        for package in ("torch", "transformers"):
+            if importlib.util.find_spec(package) is None:
+                raise BadInput(f"--engine cpu needs {package}. Install the extra: pip install 'uni-agent[cpu]'.")
+        self.tokens_run = 0
+        self._model_path = os.path.expanduser(model_path)
+        self._processed = processed_logprobs
+        self._cached_sessions = cached_sessions
+        self._caches: dict[str, _Cache] = {}
+        self._slots = asyncio.Semaphore(cached_sessions)  # each running generation holds a cache too
+        self._thread = ThreadPoolExecutor(1, "cpu-engine")
+
+    @classmethod
+    def from_settings(cls, settings: Settings) -> Self:
+        if settings.engine_urls:
+            raise BadInput("--engine cpu runs the model itself. Leave out --engine-url, or use vllm or sglang.")
+        return cls(settings.model_path)
+
+    async def start(self) -> None:
+        await self._run(self._load)
+
+    async def close(self) -> None:
+        self._caches.clear()
+        self._thread.shutdown(wait=False, cancel_futures=True)
+
+    def release(self, session: str) -> None:
+        self._caches.pop(session, None)
+
+    async def generate(self, generation: Generation) -> AsyncGenerator[Output, None]:
+        import torch
+
+        ids = generation.prompt.tolist()
+        begin = len(ids)
+        room = min(generation.max_tokens, self.max_model_len - begin if self.max_model_len else generation.max_tokens)
+        if room < 1:
+            raise Overflow(f"The prompt of {begin} tokens fills the model's context of {self.max_model_len}.")
+        random = torch.Generator()
+        random.manual_seed(generation.sampling.get("seed", random.seed()))
+        stop_ids = generation.stop_ids or self._eos_ids
+        async with self._slots:
+            cache = self._caches.pop(generation.session, None) or _Cache()
+            done = await self._run(cache.keep, ids)
+            for count in range(1, room + 1):
+                for at in range(done, len(ids), _PREFILL):
+                    logits = await self._run(self._forward, cache, ids[at : at + _PREFILL])
+                token, logprob = await self._run(self._sample, logits, ids, begin, generation.sampling, random)
+                done = len(ids)
+                ids.append(token)
+                if token in stop_ids or count == room:
+                    break
+                yield Output([token], [logprob])
+            self._caches[generation.session] = cache
+            if len(self._caches) > self._cached_sessions:
+                del self._caches[next(iter(self._caches))]
+        yield Output([token], [logprob], "stop" if token in stop_ids else "length")
+
+    async def _run(self, work: Any, *arguments: Any) -> Any:
+        return await asyncio.get_running_loop().run_in_executor(self._thread, work, *arguments)
+
+    def _load(self) -> None:
+        import torch
+        from transformers import AutoModelForCausalLM
+
+        if "OMP_NUM_THREADS" not in os.environ:  # leave cores to the sandboxes: threads that share one crawl
+            torch.set_num_threads(max(1, torch.get_num_threads() // 2))
+        try:
+            self._model = AutoModelForCausalLM.from_pretrained(self._model_path, dtype=torch.float32).eval()
+        except (OSError, ValueError) as error:
+            raise BadInput(f"--engine cpu cannot load the weights of {self._model_path}: {error}") from error
+        self.max_model_len = getattr(self._model.config.get_text_config(), "max_position_embeddings", None)
+        eos = self._model.generation_config.eos_token_id
+        self._eos_ids = eos if isinstance(eos, list) else [eos]
+
+    def _forward(self, cache: _Cache, ids: list[int]) -> Any:
+        import torch
+
+        with torch.no_grad():
+            out = self._model(torch.tensor([ids]), past_key_values=cache.values, use_cache=True, logits_to_keep=1)
+        cache.values = out.past_key_values
+        cache.ids += ids
+        self.tokens_run += len(ids)
+        return out.logits[0, -1].double()
+
+    def _sample(
+        self, logits: Any, ids: list[int], begin: int, sampling: Mapping[str, Any], random: Any
+    ) -> tuple[int, float]:
+        import torch
+
+        scores = _penalise(logits.clone(), ids, begin, sampling)
+        temperature = sampling.get("temperature", 1.0)
+        if temperature < 1e-5:
+            token = int(scores.argmax())
+        else:
+            scores = _truncate(scores / temperature, sampling)
+            token = int(torch.multinomial(scores.softmax(-1), 1, generator=random))
+        return token, float((scores if self._processed else logits).log_softmax(-1)[token])
+
+
+def _penalise(scores: Any, ids: list[int], begin: int, sampling: Mapping[str, Any]) -> Any:
+    import torch
+
+    if (penalty := sampling.get("repetition_penalty", 1)) != 1:
+        seen = torch.tensor(ids).unique()
+        scores[seen] = torch.where(scores[seen] > 0, scores[seen] / penalty, scores[seen] * penalty)
+    frequency, presence = sampling.get("frequency_penalty", 0), sampling.get("presence_penalty", 0)
+    if (frequency or presence) and len(ids) > begin:
+        seen, counts = torch.tensor(ids[begin:]).unique(return_counts=True)
+        scores[seen] -= frequency * counts + presence
+    return scores
+
+
+def _truncate(scores: Any, sampling: Mapping[str, Any]) -> Any:
+    if (min_p := sampling.get("min_p", 0)) > 0:
+        scores = scores.masked_fill((scores - scores.max()).exp() < min_p, -float("inf"))
+    if 0 < (top_k := sampling.get("top_k", 0)) < len(scores):
+        scores = scores.masked_fill(scores < scores.topk(top_k).values[-1], -float("inf"))
+    if (top_p := sampling.get("top_p", 1)) < 1:
+        chances, order = scores.softmax(-1).sort(descending=True)
+        scores[order[chances.cumsum(-1) - chances >= top_p]] = -float("inf")
+    return scores

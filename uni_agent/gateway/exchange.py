@@ -1,0 +1,219 @@
+"""One request's way to the engine and back: its prompt, its room, its events, and the turn that it leaves."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import math
+import secrets
+from array import array
+from collections.abc import AsyncGenerator, Iterator
+from dataclasses import dataclass
+
+from uni_agent.gateway.conversation import Call, Ending, Event, Message, Piece, Request, TooLong
+from uni_agent.gateway.engines import Engine, EngineError, Generation, Output, Overflow, Prompt, Segment
+from uni_agent.gateway.parsers import load_parser
+from uni_agent.gateway.parsers.reader import THINK, Reader
+from uni_agent.gateway.session import Likeness, Session, Turn
+from uni_agent.gateway.settings import Settings, load_template
+from uni_agent.gateway.vocabulary import Decoder
+
+_INLINE_CHARACTERS = 16_000  # longer text is tokenized off the event loop
+_DEFAULT_CONTEXT = 32_768  # where neither the flags, the engine nor the checkpoint state one
+
+
+class Model:
+    """The template, parser and engine that all of a gateway's sessions share."""
+
+    def __init__(self, settings: Settings, engine: Engine) -> None:
+        self.settings = settings
+        self.engine = engine
+        self.parser = load_parser(settings.tool_parser)
+        self.template, self._stated_length = load_template(settings)
+
+    @property
+    def max_len(self) -> int:
+        known = filter(None, (self.settings.max_model_len, self.engine.max_model_len))
+        return min(known, default=self._stated_length or _DEFAULT_CONTEXT)
+
+    async def encode(self, text: str) -> list[int]:
+        encode = self.template.vocabulary.encode
+        return encode(text) if len(text) < _INLINE_CHARACTERS else await asyncio.to_thread(encode, text)
+
+
+@dataclass(slots=True)
+class _Sample:
+    ids: array[int]
+    logprobs: array[float]
+    last: Output | None = None
+    steps: tuple[int, int] | None = None
+
+    def take(self, output: Output) -> None:
+        if output.finish not in (None, "stop", "length"):
+            raise EngineError("The engine aborted the generation.")
+        if output.logprobs is None or len(output.logprobs) != len(output.ids):
+            raise EngineError(f"The engine gave {len(output.logprobs or ())} logprobs for {len(output.ids)} tokens.")
+        try:
+            self.ids.extend(output.ids)
+            self.logprobs.extend(output.logprobs)
+        except (TypeError, OverflowError) as error:
+            raise EngineError(f"The engine's token ids or logprobs are not usable numbers: {error}.") from error
+        if not math.isfinite(sum(output.logprobs)):
+            raise EngineError("The engine gave a logprob that is not finite.")
+        steps = (output.min_global_steps, output.max_global_steps, *(self.steps or ()))
+        if known := [int(step) for step in steps if step is not None]:
+            self.steps = min(known), max(known)
+        self.last = output
+
+
+class Exchange:
+    def __init__(self, model: Model, session: Session, request: Request) -> None:
+        self._model = model
+        self._session = session
+        self._request = request
+        self._place = session.locate(request)
+        self._path = self._place.turn.path() if self._place.turn else []
+        self._history = Prompt([segment for turn in self._path for segment in (turn.given, turn.sampled)])
+        self._sample = _Sample(array("I"), array("d"))
+        self._said: list[Event] = []
+        self._reasoning_tokens = 0
+
+    async def prepare(self) -> int:
+        """Render and tokenize what is new. Returns the prompt's length, an estimate if it is far past any room."""
+        template, request, place = self._model.template, self._request, self._place
+        kwargs = request.template_kwargs | self._model.settings.chat_template_kwargs
+        ids = []
+        if place.turn is None:
+            text = template.first(request.messages, request.tools, kwargs)
+        else:
+            calls = request.messages[place.start - 1].calls
+            text = template.after(calls, request.messages[place.start :], request.tools, kwargs)
+            if place.turn.sampled.ids[-1] != template.closer_id:  # it was cut off, or ended in another stop token
+                ids.append(template.closer_id)
+        enough = 8 * self._model.max_len
+        if len(text) > 2 * enough and (some := len(await self._model.encode(text[:enough]))) > self._model.max_len:
+            self.prompt_tokens = len(self._history) + some * len(text) // enough
+            return self.prompt_tokens
+        self._given = Segment(array("I", ids + await self._model.encode(text)))
+        self._thinking = text.rstrip().endswith(THINK)
+        self.prompt_tokens = len(self._history) + len(self._given.ids)
+        return self.prompt_tokens
+
+    def _room(self) -> tuple[int, int]:
+        """The context length that holds for this turn, and how many tokens it may sample."""
+        options = self._session.options
+        first = len(self._path[0].given.ids) if self._path else self.prompt_tokens
+        if options.max_prompt_tokens and first > options.max_prompt_tokens:
+            raise TooLong(first, options.max_prompt_tokens)
+        by_response = options.max_response_tokens and first + options.max_response_tokens
+        limit = min(filter(None, (self._model.max_len, options.max_total_tokens, by_response)))
+        if self.prompt_tokens >= limit:
+            raise TooLong(self.prompt_tokens, limit)
+        caps = (limit - self.prompt_tokens, options.max_tokens_per_turn, self._request.max_tokens)
+        return limit, min(filter(None, caps))
+
+    @contextlib.contextmanager
+    def asking(self) -> Iterator[None]:
+        """Mark the turn that is being continued as in use."""
+        parent = self._place.turn
+        if parent:
+            parent.touch()
+            parent.askers += 1
+        try:
+            yield
+        finally:
+            if parent:
+                parent.askers -= 1
+
+    async def events(self) -> AsyncGenerator[list[Event], None]:
+        """The reply, as it is sampled. Closing this aborts the generation. Afterwards `ending` is set."""
+        model, request = self._model, self._request
+        limit, max_tokens = self._room()
+        generation = Generation(
+            session=self._session.id,
+            prompt=Prompt([*self._history.segments, self._given]),
+            sampling=request.sampling | self._session.options.sampling_params,
+            max_tokens=max_tokens,
+            stop_ids=model.template.stop_ids,
+            stream=request.stream or bool(request.stop),
+        )
+        reader = Reader(model.parser, request.tools if request.may_call else [], self._thinking, request.stop)
+        decoder = Decoder(model.template.vocabulary)
+        try:
+            async with contextlib.aclosing(model.engine.generate(generation)) as outputs:
+                async for output in outputs:
+                    if events := self._read(output, reader, decoder):
+                        yield self._note(events)
+                    if reader.stop_text is not None:
+                        break
+        except Overflow as error:
+            raise TooLong(self.prompt_tokens, limit) from error
+        yield self._end(reader, decoder)
+
+    def _read(self, output: Output, reader: Reader, decoder: Decoder) -> list[Event]:
+        sample, stop_ids = self._sample, self._model.template.stop_ids
+        done = len(sample.ids)
+        sample.take(output)
+        events: list[Event] = []
+        while done < len(sample.ids) and reader.stop_text is None:
+            # Token by token, where the very token counts: the end of the reasoning, or of a stop text.
+            size = 1 if self._request.stop or not reader.answering else len(sample.ids)
+            ids = sample.ids[done : done + size]
+            done += len(ids)
+            reasoning = reader.reasoning
+            events += reader.feed(decoder.feed([token for token in ids if token not in stop_ids]))
+            self._reasoning_tokens += reasoning or reader.reasoning
+        del sample.ids[done:], sample.logprobs[done:]
+        return events
+
+    def _end(self, reader: Reader, decoder: Decoder) -> list[Event]:
+        sample = self._sample
+        finish = sample.last and sample.last.finish
+        if not sample.ids or not (finish or reader.stop_text):
+            raise EngineError("The engine stopped before it had finished a reply.")
+        cut = finish == "length" and sample.ids[-1] not in self._model.template.stop_ids
+        events = self._note(reader.feed(decoder.flush()) + reader.finish(cut))
+        called = any(isinstance(event, Call) for event in self._said)
+        self.ending = Ending(
+            reason="length" if cut and not reader.stop_text else "calls" if called else "stop",
+            tokens=len(sample.ids),
+            reasoning_tokens=self._reasoning_tokens,
+            stop_text=reader.stop_text,
+        )
+        return events
+
+    def _note(self, events: list[Event]) -> list[Event]:
+        merged: list[Event] = []
+        for event in events:
+            last = merged[-1] if merged else None
+            if isinstance(event, Call):
+                event = Call(event.name, event.arguments, "call_" + secrets.token_hex(12))
+            elif isinstance(last, Piece) and last.kind == event.kind:
+                last.text += event.text
+                continue
+            merged.append(event)
+        self._said += merged
+        return merged
+
+    @contextlib.contextmanager
+    def delivering(self) -> Iterator[None]:
+        """Around the write of a reply's last bytes. The turn is there before the client can build on it, and is taken
+        back if the write fails."""
+        sample, parent, said = self._sample, self._place.turn, self._said
+        text, reasoning = (
+            "".join(event.text for event in said if isinstance(event, Piece) and event.kind == kind)
+            for kind in ("text", "reasoning")
+        )
+        likeness = Likeness.of(Message("assistant", text, reasoning, [each for each in said if isinstance(each, Call)]))
+        turn = Turn(parent, self._place.key, self._given, Segment(sample.ids), sample.logprobs, likeness, sample.steps)
+        if sample.last and sample.last.routed_experts is not None:
+            turn.routed_experts = sample.last.routed_experts[: self.prompt_tokens + len(sample.ids)]
+        self._session.add(turn)
+        try:
+            yield
+        except BaseException:
+            if not self._session.closed:
+                self._session.remove(turn)
+            raise
+        if parent:
+            parent.routed_experts = None  # the new turn's covers the whole sequence
