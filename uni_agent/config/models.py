@@ -10,6 +10,7 @@ from pydantic import Field
 from uni_agent.agents import Agent, AgentConfig, load_agent
 from uni_agent.model import Endpoint
 from uni_agent.sandbox import SandboxSpec
+from uni_agent.sandbox.image_map import ImageMap
 from uni_agent.schema import Config, Seconds
 from uni_agent.tasks import Task, TaskMetadata, TaskOptions, load_task
 
@@ -17,6 +18,7 @@ from uni_agent.tasks import Task, TaskMetadata, TaskOptions, load_task
 class SandboxConfig(Config):
     provider: str = "local"
     image: str | None = None
+    image_map: ImageMap | None = None
     runtime_timeout: Seconds | None = None
     network: bool = False
     grading_network: bool | None = None

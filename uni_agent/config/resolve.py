@@ -15,6 +15,7 @@ from uni_agent.config.models import Entry, RolloutConfig
 from uni_agent.errors import BadInput, choices
 from uni_agent.model import Endpoint, ModelConfig
 from uni_agent.sandbox import SandboxSpec, load_provider
+from uni_agent.sandbox.image_map import map_image
 from uni_agent.schema import KeyProblem, parse
 from uni_agent.tasks import Task, TaskOptions, load_task
 
@@ -129,6 +130,8 @@ class Resolver:
         with _at("sandbox"):
             base = SandboxSpec(sandbox.provider, sandbox.image, sandbox.network, lifetime, self._label, options)
             base = task.sandbox_spec(base)
+            if base.image and sandbox.image_map:
+                base = dataclasses.replace(base, image=map_image(base.image, sandbox.image_map))
             spec = agent.sandbox_spec(base)
             provider.validate(spec)
         network = provider.grading_network if sandbox.grading_network is None else sandbox.grading_network

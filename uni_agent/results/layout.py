@@ -24,6 +24,7 @@ TEST_OUTPUT = "test_output.txt"
 GRADE = "grade.json"
 RECORD = "record.json"
 TOKENS = "tokens.json"
+TOKEN_TEXTS = "token_texts.json"
 ATTEMPTS = "attempts"
 JOURNAL_SUFFIX = ".journal.jsonl"
 
@@ -61,7 +62,10 @@ def log_id(run_id: str, uid: str, rollout_index: int) -> str:
 
 def run_label(log_dir: Path | None, run_id: str) -> str:
     """What a run's sandboxes carry. Runs of one name in different log folders have different labels."""
-    return f"{run_id[:50]}-{_digest(f'{log_dir and log_dir.resolve()}/{run_id}')}"
+    place = str(log_dir and log_dir.resolve())
+    if log_dir and log_dir.resolve().is_relative_to(Path("/tmp").resolve()):  # each machine has one of its own
+        place = f"{os.uname().nodename}:{place}"
+    return f"{run_id[:50]}-{_digest(f'{place}/{run_id}')}"
 
 
 def set_aside(folder: Path) -> None:
