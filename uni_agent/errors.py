@@ -32,6 +32,7 @@ class Kind(StrEnum):
     AGENT_CRASHED = "agent_crashed"
     SETUP_FAILED = "setup_failed"
     GRADING_FAILED = "grading_failed"
+    NOT_REGRADABLE = "not_regradable"
     DISK_FULL = "disk_full"
     UNKNOWN = "unknown"
 
@@ -61,6 +62,7 @@ POLICY: dict[Kind, Policy] = {
     Kind.AGENT_CRASHED: Policy(),
     Kind.SETUP_FAILED: Policy(),
     Kind.GRADING_FAILED: Policy(),
+    Kind.NOT_REGRADABLE: Policy(),
     Kind.DISK_FULL: Policy(halts=True, mend="Free some space."),
     Kind.UNKNOWN: Policy(),
 }

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import inspect
 from collections.abc import Mapping
 from typing import Any
 
@@ -25,6 +26,15 @@ def load(group: str, name: str, builtin: Mapping[str, str]) -> Any:
     if name not in installed:
         raise BadInput(f"unknown name '{name}'. {choices(name, {*builtin, *installed})}")
     return _import(installed[name])
+
+
+def load_class(group: str, name: str, builtin: Mapping[str, str], base: type) -> Any:
+    found = load(group, name, builtin)
+    if not isinstance(found, type) or not issubclass(found, base):
+        raise BadInput(f"'{name}' is not a subclass of {base.__name__}. Derive it from that class.")
+    if inspect.isabstract(found):
+        raise BadInput(f"'{name}' lacks the methods {', '.join(sorted(vars(found)['__abstractmethods__']))}. Add them.")
+    return found
 
 
 def _import(path: str) -> Any:

@@ -63,7 +63,7 @@ class Agent(ABC, Generic[Settings]):
         """The sandbox that this agent needs, given the task's. Raise BadInput if that cannot serve."""
         return spec
 
-    async def prepare(self, sandbox: Sandbox) -> None:  # noqa: B027
+    async def prepare(self, sandbox: Sandbox) -> None:
         """Put into the sandbox what the agent needs. This is before its clock starts."""
 
     @abstractmethod
@@ -73,5 +73,5 @@ class Agent(ABC, Generic[Settings]):
 
 
 def load_agent(name: str) -> type[Agent[Any]]:
-    agent: type[Agent[Any]] = plugins.load("agents", name, BUILTIN)
+    agent: type[Agent[Any]] = plugins.load_class("agents", name, BUILTIN, Agent)
     return agent

@@ -94,7 +94,7 @@ def _parse(completion: Any, turn: int) -> Reply:
     if choice.get("finish_reason") in ("abort", "error"):
         raise ValueError("the engine gave up")
     sent, usage = choice["message"], completion.get("usage") or {}
-    message = {"role": "assistant", "content": sent.get("content") or ""}
+    message: dict[str, Any] = {"role": "assistant", "content": sent.get("content") or ""}
     message |= {key: sent[key] for key in REASONING_KEYS if sent.get(key)}
     calls: list[ToolCall] = []
     malformed: dict[str, str] = {}

@@ -16,7 +16,7 @@ from uni_agent.tools import Observation, Toolbox, ToolList
 
 class ReactConfig(AgentConfig):
     max_steps: Count = 50
-    tools: ToolList = Field(None, validate_default=True)  # type: ignore[assignment]
+    tools: ToolList = Field(None, validate_default=True)
     action_timeout: Seconds | None = None
     timeout_budget: int = Field(3, ge=0)  # timed-out calls that are tolerated; the next ends the episode
 

@@ -18,12 +18,14 @@ from uni_agent.runner.manifest import SECRET
 from uni_agent.runner.progress import say
 
 
-def drive(backend: Backend, argv: Sequence[str]) -> int:
+def drive(backend: Backend, argv: Sequence[str], *, id_flag: str = "--run-id", list_rollouts: bool = False) -> int:
     launch, options = Launch(backend), backend.options
     with asyncio.Runner(loop_factory=new_loop) as runner:
         interrupted = runner.run(_until_done_or_signalled(launch))
     if not (result := launch.result):
         return 130
+    for rollout in result["rollouts"] if list_rollouts else ():
+        print(f"  {rollout['instance_id']:12}{rollout['outcome'].replace('_', ' '):14}{rollout['steps']} steps")
     print(summary(result), flush=True)
     if options.result_path:
         say(f"Result: {options.result_path}")
@@ -31,7 +33,9 @@ def drive(backend: Backend, argv: Sequence[str]) -> int:
         say("Stopped: " + "".join(char if char.isprintable() else " " for char in result["stopped"]))
     unfinished = not result["complete"] or result["counts"]["error"] or result["stopped"]
     if unfinished and options.log_folder:
-        say(f"To run what has no verdict yet:\n  {resume_command(argv, options.run_id, str(options.log_folder))}")
+        say(
+            f"To run what has no verdict yet:\n  {resume_command(argv, id_flag, options.run_id, str(options.log_folder))}"
+        )
     return 130 if interrupted else int(bool(unfinished))
 
 
@@ -53,13 +57,13 @@ async def _until_done_or_signalled(launch: Launch) -> bool:
     return task.cancelled()
 
 
-def resume_command(argv: Sequence[str], run_id: str, log_dir: str) -> str:
+def resume_command(argv: Sequence[str], id_flag: str, run_id: str, log_dir: str) -> str:
     """The command as typed, less any key, with the run named."""
     kept: list[str] = []
     words, had_key = iter(argv), False
     for word in words:
         flag, equals, value = word.partition("=")
-        if flag not in ("--api-key", "--run-id", "--log-dir", "--set"):
+        if flag not in ("--api-key", id_flag, "--log-dir", "--set"):
             kept.append(word)
             continue
         value = value if equals else next(words, "")
@@ -75,5 +79,5 @@ def resume_command(argv: Sequence[str], run_id: str, log_dir: str) -> str:
         program, kept = [sys.executable, script], kept[1:]
     else:
         program = [script if os.path.basename(script) == "uni-agent" else "uni-agent"]
-    command = shlex.join([*program, *kept, "--log-dir", log_dir, "--run-id", run_id])
+    command = shlex.join([*program, *kept, "--log-dir", log_dir, id_flag, run_id])
     return command + ("  # with your key in API_KEY" if had_key else "")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+from collections.abc import Callable
 from typing import Any
 
 
@@ -30,5 +31,23 @@ def add_endpoint_flags(parser: argparse.ArgumentParser) -> None:
     add("--api-key", metavar="KEY", help="prefer the variable, which no process list shows [API_KEY]")
 
 
+def add_gateway_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("in place of --base-url: through gateways, which keep exact tokens").add_argument
+    add("--model-path", metavar="M", help="the checkpoint: a Hugging Face id or a folder")
+    add("--engine", metavar="NAME", help="vllm (the default), sglang, cpu or module:Class")
+    add("--engine-url", action="append", metavar="URL", help="an engine server's root; once for each replica")
+    add_tool_parser_flag(add)
+    add("--gateway-count", metavar="N", help="gateway processes (one for each 64 rollouts in flight, at most 4)")
+    add("--max-model-len", metavar="N", help="the context length, if it is to be less than the engine's")
+    add("--chat-template", metavar="FILE", help="a Jinja template to use in place of the checkpoint's")
+
+
+def add_tool_parser_flag(add: Callable[..., object]) -> None:
+    add("--tool-parser", metavar="NAME", help="qwen3_coder (the default), hermes or module:Class [TOOL_PARSER]")
+
+
 def given(args: argparse.Namespace) -> dict[str, Any]:
-    return {name: value for name, value in vars(args).items() if name != "argv"}
+    values = {name: value for name, value in vars(args).items() if name != "argv"}
+    if words := values.get("instance_ids"):
+        values["instance_ids"] = [name.strip() for word in words for name in word.split(",") if name.strip()] or words
+    return values

@@ -19,7 +19,10 @@ class TaskConfigFile:
 
     @classmethod
     def load(cls, path: str | Path, overrides: Sequence[str] = ()) -> TaskConfigFile:
-        document = read_yaml(path)
+        return cls.of(read_yaml(path), str(path), overrides)
+
+    @classmethod
+    def of(cls, document: Any, path: str, overrides: Sequence[str] = ()) -> TaskConfigFile:
         listed = document if isinstance(document, list) else [document]
         if not document:
             raise BadInput(f"{path} has no entry. Start it with a line such as `- name: swe_bench`.")

@@ -76,6 +76,7 @@ def _first_record(attempt: Attempt) -> Record:
         "total": before.seconds.get("total", 0) - before.seconds.get("grading", 0),
     }
     kept = ("stop_reason", "agent_version", "steps", "prompt_tokens", "completion_tokens")
+    record.flags = before.flags[:1] if before.stop_reason == Stop.WRECKED else []  # the others come from grading
     return dataclasses.replace(record, seconds=seconds, **{name: getattr(before, name) for name in kept})
 
 

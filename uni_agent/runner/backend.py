@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import AsyncIterator
-from typing import Protocol
+from typing import Any, Protocol
 
-from uni_agent.config import RunEndpoint
+from uni_agent.config import RunEndpoint, TaskConfigFile
 from uni_agent.runner.attempt import LocalExecutor
 from uni_agent.runner.core import Runner
 from uni_agent.runner.item import Executor, Item, Result, SessionSource
 from uni_agent.runner.limits import raise_file_limit
+from uni_agent.runner.manifest import build_manifest
 from uni_agent.runner.options import RunOptions
 from uni_agent.runner.plan import Plan
 from uni_agent.sandbox import load_provider
@@ -27,11 +28,27 @@ class Backend:
         self.options = options
         self._local: LocalExecutor | None = None
 
+    def task_config(self) -> TaskConfigFile:
+        return TaskConfigFile.load(self.options.task_config, self.options.set)
+
     def endpoint(self) -> RunEndpoint:
         return RunEndpoint(self.options.base_url, self.options.api_key, self.options.model)
 
     def model_path(self) -> str | None:
         return None
+
+    def about(self, plan: Plan) -> dict[str, Any]:
+        """What the journal and the result say of the run as a whole."""
+        path = self.model_path()
+        names = [config.agent.model.model_name for config in plan.first.values() if config.make_agent().needs_model]
+        served = next(filter(None, names), None)
+        return {
+            "data_path": self.options.data_path,
+            "task_config": self.options.task_config,
+            "model_path": path,
+            "served_model_name": served or path,
+            "manifest": build_manifest(plan, path or served),
+        }
 
     def note(self) -> str:
         """A few words for the progress line, on why nothing moves."""

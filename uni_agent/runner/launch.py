@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from uni_agent import files
-from uni_agent.config import Resolver, TaskConfigFile
+from uni_agent.config import Resolver
 from uni_agent.errors import BadInput
 from uni_agent.results import layout
 from uni_agent.results.claim import Claim
@@ -20,7 +20,7 @@ from uni_agent.results.record import FORMAT_VERSION
 from uni_agent.results.result import build_result, write_result
 from uni_agent.runner.backend import Backend
 from uni_agent.runner.batch import Batch
-from uni_agent.runner.manifest import build_manifest, check_resumable
+from uni_agent.runner.manifest import check_resumable
 from uni_agent.runner.plan import Plan
 from uni_agent.runner.progress import say
 
@@ -28,7 +28,7 @@ from uni_agent.runner.progress import say
 @contextlib.contextmanager
 def open_plan(backend: Backend) -> Iterator[Plan]:
     options = backend.options
-    config = TaskConfigFile.load(options.task_config, options.set)
+    config = backend.task_config()
     resolver = Resolver(config, backend.endpoint(), label=options.label, outage_timeout=options.outage_timeout)
     with files.open_input(options.data_path) as data:
         yield Plan(data, options, resolver)
@@ -46,7 +46,7 @@ class Launch:
         layout.check_run_id(options.run_id)
         with open_plan(self._backend) as plan, self._claim():
             self._check_result_path()
-            log_dir, about = options.log_folder, self._about(plan)
+            log_dir, about = options.log_folder, self._backend.about(plan)
             path = layout.journal_path(log_dir, options.run_id) if log_dir else None
             run = read_run(log_dir, options.run_id) if log_dir and path and path.exists() else Run(options.run_id)
             if resumed := bool(run.rows):
@@ -67,18 +67,6 @@ class Launch:
                 finally:
                     result = self._finish(journal, batch.stopped)
         return result
-
-    def _about(self, plan: Plan) -> dict[str, Any]:
-        options, path = self._options, self._backend.model_path()
-        names = [config.agent.model.model_name for config in plan.first.values() if config.make_agent().needs_model]
-        served = next(filter(None, names), None)
-        return {
-            "data_path": options.data_path,
-            "task_config": options.task_config,
-            "model_path": path,
-            "served_model_name": served or path,
-            "manifest": build_manifest(plan, path or served),
-        }
 
     @contextlib.contextmanager
     def _claim(self) -> Iterator[None]:

@@ -19,6 +19,7 @@ from uni_agent.runner.plan import Plan
 from uni_agent.version import __version__
 
 SECRET = re.compile(r"(^|[_-])(api[_-]?key|key|token|secrets?|password|authorization|headers)$", re.IGNORECASE)
+HIDDEN = "[hidden]"
 FREE_TO_CHANGE = ("base_url", "api_key", "max_retries", "request_timeout")  # of agent.model
 LIBRARIES = ("aiohttp", "pyarrow", "pydantic", "ray", "tokenizers", "modal", "verl", "transformers", "vllm", "sglang")
 
@@ -29,6 +30,7 @@ def build_manifest(plan: Plan, model: str | None) -> dict[str, Any]:
         "config": {name: _public(entries[name]) for name in plan.first},
         "resolved": {name: _resolved(config) for name, config in plan.first.items()},
         "model": model,
+        "data_file": os.path.abspath(os.path.expanduser(plan.options.data_path)),
         "data_sha256": plan.data_sha256,
         "versions": {"uni-agent": __version__, "python": platform.python_version(), **_library_versions()},
     }
@@ -56,12 +58,12 @@ def _resolved(config: RolloutConfig) -> Any:
 def _public(value: Any, parent: str = "") -> Any:
     if isinstance(value, dict):
         kept = {key: each for key, each in value.items() if not (parent == "model" and key in FREE_TO_CHANGE)}
-        hidden = {key: "[hidden]" if SECRET.search(key) else _public(each, key) for key, each in kept.items()}
+        hidden = {key: HIDDEN if SECRET.search(key) else _public(each, key) for key, each in kept.items()}
         return {key: each for key, each in hidden.items() if each != {}}
     if isinstance(value, list):
         return [_public(each) for each in value]
     if isinstance(value, str) and SECRET.search(name := value.partition("=")[0]) and "=" in value and " " not in name:
-        return f"{name}=[hidden]"  # as in `run_args: [-e, HF_TOKEN=...]`
+        return f"{name}={HIDDEN}"  # as in `run_args: [-e, HF_TOKEN=...]`
     return str(value) if isinstance(value, int) and abs(value) >= 2**63 else value
 
 
@@ -85,6 +87,7 @@ def check_resumable(run: Run, manifest: dict[str, Any], plan: Plan, n: int) -> N
         changes.append(f"the data has changed (it was {run.about['data_path']}, sha256 {before['data_sha256'][:12]})")
     elif dropped := {row.uid for row in run.rows} - {row.uid for row in plan.rows}:
         changes.append(f"--limit or --instance-ids leaves out {len(dropped)} of its rows, such as '{min(dropped)}'")
+    changes += _differences("the regraded run", before.get("regraded_from"), now.get("regraded_from"))
     changes += _differences("the model", before["model"], now["model"])
     for name in before["config"].keys() & now["config"].keys():
         changes += _differences(name, before["config"][name], now["config"][name])

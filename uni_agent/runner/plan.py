@@ -22,7 +22,7 @@ class Plan:
 
     def __init__(self, data: BinaryIO, options: RunOptions, resolver: Resolver) -> None:
         self._data = data
-        self._options = options
+        self.options = options
         self.resolver = resolver
         self.rows: list[PlannedRow] = []
         self.sandboxes: dict[str, SandboxSpec] = {}  # the first of each provider
@@ -40,14 +40,14 @@ class Plan:
     def configs(self, uids: set[str]) -> Iterator[tuple[str, RolloutConfig]]:
         for uid, place, row in self._select():
             if _stamp(self._data) != self._stamp:
-                raise BadInput(f"{self._options.data_path} was changed while the run read it")
+                raise BadInput(f"{self.options.data_path} was changed while the run read it")
             if uid in uids:
                 yield uid, self.resolver.resolve(row, place)
 
     def _select(self) -> Iterator[tuple[str, str, dict[str, Any]]]:
         """Each selected row after its uid and its place."""
-        options, seen, taken = self._options, Counter[str](), 0
-        wanted = {name.strip() for names in options.instance_ids for name in names.split(",") if name.strip()}
+        options, seen, taken = self.options, Counter[str](), 0
+        wanted = set(options.instance_ids)
         for place, row in files.records_in(self._data, options.data_path):
             name = self._instance_id(row)
             seen[name] += 1

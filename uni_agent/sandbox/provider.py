@@ -101,7 +101,7 @@ class Provider(ABC):
 
 
 def load_provider(name: str) -> type[Provider]:
-    provider: type[Provider] = plugins.load("providers", name, BUILTIN)
+    provider: type[Provider] = plugins.load_class("providers", name, BUILTIN, Provider)
     return provider
 
 

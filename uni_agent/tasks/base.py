@@ -68,7 +68,7 @@ class Task(ABC, Generic[Metadata]):
     def has_solution(self) -> bool:
         return type(self).solve is not Task.solve
 
-    async def prepare(self, sandbox: Sandbox) -> None:  # noqa: B027
+    async def prepare(self, sandbox: Sandbox) -> None:
         """Make the sandbox ready for the agent."""
 
     async def solve(self, sandbox: Sandbox) -> None:
@@ -84,5 +84,5 @@ class Task(ABC, Generic[Metadata]):
 
 
 def load_task(name: str) -> type[Task[Any]]:
-    task: type[Task[Any]] = plugins.load("tasks", name, BUILTIN)
+    task: type[Task[Any]] = plugins.load_class("tasks", name, BUILTIN, Task)
     return task

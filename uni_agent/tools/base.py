@@ -51,11 +51,11 @@ class Tool(ABC, Generic[Settings, Given]):
         self.sandbox = sandbox
         self.action_timeout = action_timeout
 
-    def start(self) -> None:  # noqa: B027
+    def start(self) -> None:
         """Begin any slow set-up in the background, while the model works on its first reply."""
 
     @abstractmethod
     async def call(self, arguments: Given) -> Observation: ...
 
-    async def close(self) -> None:  # noqa: B027
+    async def close(self) -> None:
         """Stop whatever a cancelled call left running."""

@@ -25,7 +25,7 @@ DEFAULT = ("str_replace_editor", "stateful_shell", "submit")
 
 
 def load_tool(name: str) -> type[Tool[Any, Any]]:
-    tool: type[Tool[Any, Any]] = plugins.load("tools", name, BUILTIN)
+    tool: type[Tool[Any, Any]] = plugins.load_class("tools", name, BUILTIN, Tool)
     return tool
 
 

@@ -42,8 +42,9 @@ def find_bwrap(search_path: str | None) -> tuple[str, bool]:
     program = shutil.which("bwrap", path=search_path)
     if not program:
         raise BadInput(
-            "the local provider needs bubblewrap, and `bwrap` is not on PATH. Install it (`apt-get install bubblewrap`, "
-            "or without root `conda install -c conda-forge bubblewrap`), or use --set sandbox.provider=docker."
+            "the local provider needs bubblewrap, and `bwrap` is not on PATH. Install it "
+            "(`apt-get install bubblewrap`, or without root `conda install -c conda-forge bubblewrap`), "
+            "or use --set sandbox.provider=docker."
         )
     usage = subprocess.run([program, "--help"], capture_output=True, text=True, check=False)
     return program, "--overlay-src" in usage.stdout + usage.stderr

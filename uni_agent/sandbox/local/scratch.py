@@ -18,7 +18,8 @@ PREFIX = "uni-agent-sandboxes."
 ETC = (
     "alternatives", "ld.so.cache", "ld.so.conf", "ld.so.conf.d", "localtime", "os-release", "debian_version",
     "protocols", "services", "mime.types", "locale.alias", "terminfo", "python3*", "java-*", "crypto-policies",
-    "ssl/certs/ca-certificates.crt", "ssl/cert.pem", "ssl/openssl.cnf", "pki/ca-trust/extracted/pem", "pki/tls/cert.pem",
+    "ssl/certs/ca-certificates.crt", "ssl/cert.pem", "ssl/openssl.cnf", "pki/tls/cert.pem",
+    "pki/ca-trust/extracted/pem",
 )  # fmt: skip
 SYSTEM_FOLDERS = ("bin", "sbin", "lib", "lib32", "lib64", "libx32")
 OWN_FILES = {

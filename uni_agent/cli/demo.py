@@ -1,0 +1,74 @@
+"""Run ReAct in real sandboxes on a few bundled bugs. It uses the model at BASE_URL, or else a scripted one."""
+
+from __future__ import annotations
+
+import argparse
+import asyncio
+import contextlib
+import os
+import shlex
+import shutil
+import sys
+import tempfile
+from pathlib import Path
+
+from uni_agent.cli import flags
+from uni_agent.errors import BadInput
+
+CONTAINER = ["sandbox.provider=docker", "sandbox.image=python:3.12"]
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    flags.add_endpoint_flags(parser)
+    parser.add_argument("--log-dir", metavar="DIR", help="folder for the journal and logs [UNI_AGENT_LOG_DIR]")
+    parser.add_argument("--result-path", metavar="FILE", help="write the result JSON here")
+    parser.add_argument("--run-id", metavar="ID", help="names the run")
+    parser.add_argument("--set", action="append", metavar="KEY=VALUE", help="override a value of the task config")
+
+
+def main(args: argparse.Namespace) -> int:
+    from uni_agent import demo
+    from uni_agent.cli.drive import drive
+    from uni_agent.runner.api import make_backend
+    from uni_agent.scripted import ScriptedModel
+
+    given = flags.given(args)
+    given["set"] = [*_sandbox_settings(), *(args.set or ())]
+    with contextlib.ExitStack() as stack:
+        rows = Path(stack.enter_context(tempfile.TemporaryDirectory()), "demo.jsonl")
+        demo.write_rows(rows)
+        if not (args.base_url or os.environ.get("BASE_URL")):
+            print(
+                "BASE_URL is not set, so the model is scripted: it replays fixed replies, two right and one wrong.\n"
+                "The sandboxes, tools and tests are real. The score says nothing about any model.\n",
+                flush=True,
+            )
+            model = stack.enter_context(ScriptedModel(demo.script()))
+            given |= {"base_url": model.base_url, "model": "scripted", "api_key": ""}
+        backend = make_backend({**given, "data_path": rows, "task_config": demo.CONFIG, "workers": 0})
+        status = drive(backend, args.argv, list_rollouts=True)
+    if log_dir := backend.options.log_folder:
+        program = "uni-agent" if shutil.which("uni-agent") else str(Path(sys.executable).with_name("uni-agent"))
+        print(f"\nOpen this run in your browser:\n  {shlex.join([program, 'view', '--log-dir', str(log_dir)])}")
+    return status
+
+
+def _sandbox_settings() -> list[str]:
+    """Bubblewrap where it runs, and a container elsewhere, as on macOS."""
+    try:
+        asyncio.run(_try_local())
+    except BadInput as problem:
+        if not shutil.which("docker"):
+            raise
+        print(f"Using Docker, because {problem}\n", flush=True)
+        return CONTAINER
+    return []
+
+
+async def _try_local() -> None:
+    from uni_agent.sandbox import Sandbox, SandboxSpec, load_provider
+
+    await load_provider("local").preflight(SandboxSpec())
+    async with Sandbox(SandboxSpec()) as sandbox:
+        if not (await sandbox.exec("command -v python3")).ok:
+            raise BadInput("the demo's bugs need a python3 under /usr. Install one: `apt-get install python3`.")
