@@ -16,6 +16,9 @@ from uni_agent.schema import Config, Seconds
 
 BUILTIN = {
     "react": "uni_agent.agents.react:ReactAgent",
+    "claude_code": "uni_agent.agents.cli.claude_code:ClaudeCodeAgent",
+    "codex": "uni_agent.agents.cli.codex:CodexAgent",
+    "mini_swe_agent": "uni_agent.agents.cli.mini_swe_agent:MiniSweAgent",
     "oracle": "uni_agent.agents.baselines:OracleAgent",
     "nop": "uni_agent.agents.baselines:NopAgent",
 }

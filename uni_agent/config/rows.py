@@ -10,7 +10,7 @@ from uni_agent.schema import KeyProblem
 
 TASK = "extra_info.tools_kwargs.task"
 RESOURCES = ("memory_gb", "cpu", "memory")
-YAML_ONLY = (("allow_answer_in_prompt",), ("agent", "executable"), ("sandbox", "image_map"))
+YAML_ONLY = (("allow_answer_in_prompt",), ("agent", "executable"), ("agent", "connection"), ("sandbox", "image_map"))
 ROLES = ("system", "developer", "user", "assistant", "tool")
 
 

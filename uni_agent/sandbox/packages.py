@@ -20,6 +20,7 @@ from uni_agent.errors import Fault, Kind
 from uni_agent.sandbox.kits import Kit, Platform
 
 PYTHON = "3.12.15"  # conda-forge's build, which needs only glibc 2.17
+GLIBC = {"x86_64": 17, "aarch64": 28}  # wheels may need glibc 2.N
 RATTLER = "py-rattler==0.30.0"  # the conda project's installer as a library, for machines with no conda
 RATTLER_SCRIPT = """
 import asyncio, os, pathlib, sys
@@ -91,13 +92,14 @@ def _unpack(archive: Path, folder: Path) -> None:
 
 async def pip_install(what: str, target: Path, *arguments: str | Path, platform: Platform | None = None) -> None:
     """Install wheels into a folder: for this Python, or with `platform` for the one that `python_kit` brings."""
+    glibc = GLIBC[platform.machine] if platform else 0
     if importlib.util.find_spec("pip"):
         command = [sys.executable, "-m", "pip", "install", "--no-compile", "--no-input", "--disable-pip-version-check"]
-        tags = ["manylinux2014", *(f"manylinux_2_{glibc}" for glibc in range(17, 29))]
+        tags = ["manylinux2014", *(f"manylinux_2_{minor}" for minor in range(17, glibc + 1))]
         command += [f"--platform={tag}_{platform.machine}" for tag in tags] if platform else []
     elif uv := shutil.which("uv"):
         command = [uv, "pip", "install", "--python", sys.executable, "--link-mode=copy"]
-        command += [f"--python-platform={platform.machine}-manylinux_2_28"] if platform else []
+        command += [f"--python-platform={platform.machine}-manylinux_2_{glibc}"] if platform else []
     else:
         raise Fault(Kind.KIT_MISSING, f"cannot fetch {what}: there is no pip or uv. Run `python -m ensurepip`.")
     command += [f"--python-version={PYTHON}"] if platform else []

@@ -14,13 +14,13 @@ from typing import Self
 import orjson
 from aiohttp import web
 
-from uni_agent.scripted import chat
+from uni_agent.scripted import anthropic, chat, responses
 from uni_agent.scripted.script import Request, Turn
 
 Policy = Callable[[Request], Turn | Awaitable[Turn]]
 
 # Each has ROUTE, read, answer and error.
-WIRES: list[ModuleType] = [chat]
+WIRES: list[ModuleType] = [chat, anthropic, responses]
 
 
 class ScriptedModel:

@@ -1,0 +1,45 @@
+"""Runs in the sandbox, on mini-swe-agent's Python: its own agent, which also prints each message as it is added."""
+
+import json
+import os
+import sys
+from typing import Any
+
+from minisweagent import __version__
+from minisweagent.agents.default import DefaultAgent
+from minisweagent.exceptions import LimitsExceeded
+
+
+def emit(event: dict[str, Any]) -> None:
+    sys.stdout.write(f"\n{json.dumps(event, default=str)}\n")
+    sys.stdout.flush()
+
+
+class Agent(DefaultAgent):  # type: ignore[misc]
+    def __init__(self, *args: Any, max_total_tokens: int | None, **settings: Any) -> None:
+        super().__init__(*args, **settings | {"output_path": None})
+        self.max_total_tokens = max_total_tokens
+        self.tokens = 0
+        for name in ("PYTHONPATH", "PYTHONHOME"):  # commands get the task's values back
+            os.environ.pop(name, None)
+            if value := os.environ.pop(f"UNI_AGENT_{name}", None):
+                os.environ[name] = value
+        emit({"role": "start", "version": __version__})
+
+    def add_messages(self, *messages: dict[str, Any]) -> Any:
+        for message in messages:
+            extra = {key: value for key, value in message.get("extra", {}).items() if key != "raw_output"}
+            if isinstance(response := extra.get("response"), dict):
+                self.tokens = (response.get("usage") or {}).get("total_tokens") or self.tokens
+            emit({**message, "extra": extra})
+        return super().add_messages(*messages)
+
+    def query(self) -> Any:
+        if self.max_total_tokens and self.tokens >= self.max_total_tokens:
+            raise LimitsExceeded({"role": "exit", "content": "", "extra": {"exit_status": "TokensExceeded"}})
+        return super().query()
+
+    def handle_uncaught_exception(self, error: Exception) -> Any:
+        if status := getattr(error, "status_code", None):
+            emit({"role": "api_error", "status": status, "name": type(error).__name__, "content": str(error)})
+        return []

@@ -1,0 +1,103 @@
+"""Puts the pieces that a CLI reports together into the steps of a trajectory."""
+
+from __future__ import annotations
+
+import time
+from dataclasses import dataclass, field
+from typing import Any
+
+from uni_agent.results.atif import text_of
+from uni_agent.results.recorder import Recorder, ToolCall
+from uni_agent.sandbox.tunnel.relay import loads
+
+MAX_DEPTH = 100  # of a call's arguments; deeper ones are kept as text
+
+
+@dataclass
+class _Reply:
+    text: list[str] = field(default_factory=list)
+    reasoning: list[str] = field(default_factory=list)
+    calls: list[ToolCall] = field(default_factory=list)
+    prompt_tokens: int | None = None
+    completion_tokens: int | None = None
+
+
+class Transcript:
+    """`say`, `think`, `call` and `count` add to the model's current reply. `end` records it, and so does a `result`.
+
+    The time up to a reply's end is taken as the model's, and the time up to a result as the tool's.
+    """
+
+    def __init__(self, recorder: Recorder) -> None:
+        self.recorder = recorder
+        self.open_calls: set[str] = set()
+        self.mentions_kill = False
+        self._reply: _Reply | None = None
+        self._since = time.monotonic()
+
+    @property
+    def _current(self) -> _Reply:
+        self._reply = self._reply or _Reply()
+        return self._reply
+
+    def say(self, content: Any) -> None:
+        self._current.text.append(text_of(content))
+
+    def think(self, content: Any) -> None:
+        self._current.reasoning.append(text_of(content))
+
+    def call(self, call_id: str, name: str, arguments: Any) -> None:
+        """`arguments` is a mapping, or text that may be JSON."""
+        parsed = loads(arguments.encode()) if isinstance(arguments, str) else arguments
+        if not isinstance(parsed, dict) or not _within(parsed, MAX_DEPTH):
+            parsed = {"input": arguments if isinstance(arguments, str) else "[not a usable JSON object]"}
+        self._current.calls.append(ToolCall(str(call_id), str(name), parsed))
+        self.open_calls.add(str(call_id))
+        self.mentions_kill |= "kill" in str(parsed)
+
+    def count(self, prompt_tokens: int | None, completion_tokens: int | None) -> None:
+        """A count that is None or 0 leaves the earlier one in place."""
+        reply = self._current
+        reply.prompt_tokens = _count(prompt_tokens) or reply.prompt_tokens
+        reply.completion_tokens = _count(completion_tokens) or reply.completion_tokens
+
+    def end(self, **extra: Any) -> None:
+        if reply := self._reply:
+            self._reply = None
+            self.recorder.step(
+                "\n".join(reply.text),
+                reasoning="\n".join(reply.reasoning),
+                calls=reply.calls,
+                prompt_tokens=reply.prompt_tokens,
+                completion_tokens=reply.completion_tokens,
+                seconds=self.lap(),
+                extra=extra,
+            )
+
+    def result(self, call_id: str, content: Any) -> None:
+        self.end()
+        self.open_calls.discard(call_id)
+        self.recorder.observe(call_id, text_of(content), seconds=self.lap())
+
+    def note(self, role: str, content: Any) -> None:
+        """A message that the CLI itself adds to the conversation."""
+        self.end()
+        self.recorder.message(role, content)
+
+    def started(self, version: str) -> None:
+        """The CLI is up. What it took so far was set-up."""
+        self.recorder.record.agent_version = str(version)[:100]
+        self.recorder.add_time("setup", self.lap())
+
+    def lap(self) -> float:
+        since, self._since = self._since, time.monotonic()
+        return self._since - since
+
+
+def _count(value: object) -> int | None:
+    return value if isinstance(value, int) and 0 <= value < 1 << 40 else None
+
+
+def _within(value: Any, depth: int) -> bool:
+    parts = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
+    return all(depth > 0 and _within(part, depth - 1) for part in parts)
