@@ -79,7 +79,12 @@ def _configure(folder, store, shared=()):
     (folder / "containers.conf").write_text(CONTAINERS_CONF.format(folder=folder))
     shared = json.dumps([str(path) for path in shared])
     (folder / "storage.conf").write_text(STORAGE_CONF.format(folder=folder, store=store, shared=shared))
-    return {"CONTAINERS_CONF": f"{folder}/containers.conf", "CONTAINERS_STORAGE_CONF": f"{folder}/storage.conf"}
+    (folder / "registries.conf").write_text('[[registry]]\nlocation = "127.0.0.1:5000"\ninsecure = true\n')
+    return {
+        "CONTAINERS_CONF": f"{folder}/containers.conf",
+        "CONTAINERS_STORAGE_CONF": f"{folder}/storage.conf",
+        "CONTAINERS_REGISTRIES_CONF": f"{folder}/registries.conf",
+    }
 
 
 def _import_image(folder, tar, name, settings):
@@ -131,6 +136,7 @@ class Podman:
             time.sleep(0.02)
         spaces = f"/proc/{self._service.pid}/ns"
         self.enter = ["nsenter", f"--mount={spaces}/mnt", f"--net={spaces}/net", f"--pid={spaces}/pid_for_children"]
+        self.enter_network = ["nsenter", f"--net={spaces}/net"]
 
     def run(self, *words):
         """Run the `docker` client, and return what it printed."""

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import asyncio
-import hashlib
-import tarfile
+import shutil
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -23,33 +22,16 @@ def volume() -> Any:
 
 async def publish(kit: Path) -> str:
     """Have the volume hold the kit as an archive, which keeps modes and links. Returns its path in a sandbox."""
+    name = f"{kit.name}.tar"  # a kit's name changes whenever its contents do
 
-    async def work() -> str:
+    async def upload() -> None:
+        store = volume()
+        if name in {entry.path.lstrip("/") for entry in await store.listdir.aio("/")}:
+            return
         with tempfile.TemporaryDirectory(prefix="uni-agent-kit-") as folder:
-            archive = Path(folder, "kit.tar")
-            name = await asyncio.to_thread(_pack, kit, archive)
-            await call(Kind.SANDBOX_START, f"store {kit.name} on a volume", lambda: _upload(archive, name))
-        return f"{MOUNT}/{name}"
+            archive = await asyncio.to_thread(shutil.make_archive, f"{folder}/kit", "tar", kit.resolve())
+            async with store.batch_upload.aio(force=True) as batch:
+                batch.put_file(archive, f"/{name}")
 
-    return await once(("modal kit", kit), work)
-
-
-def _pack(kit: Path, archive: Path) -> str:
-    """The same files give the same archive, and so the same name, on every machine."""
-
-    def plain(entry: tarfile.TarInfo) -> tarfile.TarInfo:
-        entry.mtime = entry.uid = entry.gid = 0
-        entry.uname = entry.gname = ""
-        return entry
-
-    with tarfile.open(archive, "w") as tar:
-        tar.add(kit.resolve(), ".", filter=plain)
-    with open(archive, "rb") as file:
-        return f"{hashlib.file_digest(file, 'sha256').hexdigest()[:32]}.tar"
-
-
-async def _upload(archive: Path, name: str) -> None:
-    store = volume()
-    if name not in {entry.path for entry in await store.listdir.aio("/")}:
-        async with store.batch_upload.aio(force=True) as batch:
-            batch.put_file(archive, f"/{name}")
+    await once(("modal kit", name), lambda: call(Kind.SANDBOX_START, f"store {kit.name} on a volume", upload))
+    return f"{MOUNT}/{name}"

@@ -177,8 +177,8 @@ class ModalProvider(Provider):
     async def share_kit(self, name: str) -> bool:
         if not self.spec.kits:
             return False
-        archive, target = await kits.publish(self.spec.kits / name), quote(f"{KITS}/{name}")
-        unpack = f"[ -f {archive} ] && mkdir -p {target} && tar -xf {archive} -C {target}"
+        archive, target = quote(await kits.publish(self.spec.kits / name)), quote(f"{KITS}/{name}")
+        unpack = f"[ -f {archive} ] && mkdir -p {target} && tar -xof {archive} -C {target}"
         if await succeeds(self, unpack):
             return True
         # A sandbox sees a volume as it was when it started.

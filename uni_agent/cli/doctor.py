@@ -1,0 +1,21 @@
+"""Try what a run needs before money is spent: give it the run's own flags. It writes no logs and scores nothing."""
+
+from __future__ import annotations
+
+import argparse
+
+from uni_agent.cli import flags, run, text
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    run.add_arguments(parser)
+
+
+def main(args: argparse.Namespace) -> int:
+    import asyncio
+
+    from uni_agent.runner.api import make_backend
+    from uni_agent.runner.doctor import Doctor
+
+    doctor = Doctor(make_backend(flags.given(args)), lambda line: text.show([line]))
+    return asyncio.run(doctor.examine())

@@ -1,0 +1,89 @@
+"""Turn container images into images of the local provider, in UNI_AGENT_IMAGES. It needs skopeo and umoci."""
+
+from __future__ import annotations
+
+import argparse
+
+from uni_agent.errors import BadInput, Fault
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("action", choices=["pull"])
+    add("images", nargs="*", metavar="IMAGE", help="images to pull, in place of those of --data-path")
+    add("--data-path", metavar="FILE", help="pull the images that these rows need [DATA_PATH]")
+    add("--task-config", metavar="FILE", help="the run's task config, for its sandbox.image and sandbox.image_map")
+    add("--set", action="append", metavar="KEY=VALUE", help="override a value of the task config")
+    add("--limit", metavar="N", help="the first N rows only")
+    add("--instance-ids", nargs="+", action="extend", metavar="ID", help="these rows only")
+    add("--jobs", type=int, default=4, metavar="N", help="images to pull at once (4)")
+    add("--no-tls-verify", action="store_true", help="allow a registry with plain HTTP or an unknown certificate")
+
+
+def main(args: argparse.Namespace) -> int:
+    import asyncio
+
+    from uni_agent.cli.text import show
+    from uni_agent.sandbox.image_map import check_reference
+    from uni_agent.sandbox.local import pull
+    from uni_agent.sandbox.local.images import images_folder
+
+    if args.jobs < 1:
+        raise BadInput("--jobs must be 1 or more.")
+    if args.images and (args.data_path or args.task_config or args.set):
+        raise BadInput("name images, or give --data-path with its config, but not both.")
+    images = list(dict.fromkeys(args.images or _images_of_rows(args)))
+    wanted = [image for image in images if not pull.is_there(image)]
+    for image in wanted:
+        check_reference(image)
+    if wanted:
+        pull.require_tools()
+    failed = asyncio.run(_pull_all(wanted, args.jobs, not args.no_tls_verify))
+    counts = f"{len(wanted) - failed} pulled, {len(images) - len(wanted)} already there, {failed} failed"
+    show([f"{counts}: {images_folder()}"])
+    return int(failed > 0)
+
+
+def _images_of_rows(args: argparse.Namespace) -> list[str]:
+    from uni_agent import files
+    from uni_agent.config import Resolver, RunEndpoint, TaskConfigFile
+    from uni_agent.runner.options import RunOptions, parse_options
+    from uni_agent.runner.plan import Plan
+    from uni_agent.tasks.base import BUILTIN
+
+    given = {name: getattr(args, name) for name in ("data_path", "limit", "instance_ids", "set")}
+    options = parse_options(RunOptions, {**given, "task_config": args.task_config or ""})
+    if args.task_config:
+        config = TaskConfigFile.load(args.task_config, options.set)
+    elif args.set:
+        raise BadInput("--set changes a task config. Give --task-config too.")
+    else:  # the docker provider accepts every row, those with a Dockerfile too
+        plain = {"agent": {"name": "nop"}, "sandbox": {"provider": "docker"}}
+        config = TaskConfigFile("the default for --task-config", {name: {"name": name, **plain} for name in BUILTIN})
+    with files.open_input(options.data_path) as data:
+        plan = Plan(data, options, Resolver(config, RunEndpoint(by_session=True)))
+        rows = plan.configs({row.uid for row in plan.rows})
+        return [spec.image for _, row in rows for spec in (row.sandbox, row.grading_sandbox) if spec.image]
+
+
+async def _pull_all(images: list[str], jobs: int, verify_tls: bool) -> int:
+    """Returns how many failed. One that fails does not stop the others."""
+    import asyncio
+    import sys
+
+    from uni_agent.cli.text import show
+    from uni_agent.sandbox.local.pull import pull
+
+    slots = asyncio.Semaphore(jobs)
+
+    async def fails(image: str) -> bool:
+        async with slots:
+            try:
+                await pull(image, verify_tls=verify_tls)
+            except (Fault, OSError) as error:
+                mend = " Check UNI_AGENT_IMAGES and its disk." if isinstance(error, OSError) else ""
+                show([f"error: cannot pull {image}: {str(error).rstrip('.')}.{mend}"], sys.stderr)
+                return True
+        return False
+
+    return sum(await asyncio.gather(*map(fails, images)))

@@ -1,0 +1,128 @@
+"""A run's parts, tried one by one: its input, its providers, the first row's sandbox, and one tool call."""
+
+from __future__ import annotations
+
+import asyncio
+import dataclasses
+import time
+from collections.abc import Callable, Coroutine
+from typing import Any
+
+import aiohttp
+import orjson
+
+from uni_agent.agents.chat import Chat
+from uni_agent.config import RolloutConfig
+from uni_agent.errors import BadInput, Fault, Kind, Wrecked, as_fault
+from uni_agent.model import ModelLink, ModelPool
+from uni_agent.model.client import read_body
+from uni_agent.runner.backend import Backend
+from uni_agent.runner.launch import open_plan
+from uni_agent.sandbox import FileError, Sandbox, SandboxSpec, load_provider
+from uni_agent.sandbox.shell import Shell
+
+MODEL_TIMEOUT = 300
+SANDBOX_LIFETIME = 1800
+ROUTES = {"claude_code": "messages", "codex": "responses"}  # every other agent speaks Chat Completions
+ASK = [{"role": "user", "content": "Call the shell tool now, with the command `echo ok`."}]
+TOOL = {"name": "shell", "description": "Run a bash command."}
+PARAMETERS = {"type": "object", "properties": {"command": {"type": "string"}}, "required": ["command"]}
+
+
+class Doctor:
+    def __init__(self, backend: Backend, say: Callable[[str], None]) -> None:
+        self._backend = backend
+        self._say = say
+        self._status = 0
+
+    async def examine(self) -> int:
+        """The exit status: 2 for what the run would refuse, 1 for what would fail its rollouts."""
+        with open_plan(self._backend) as plan:
+            self._say(f"ok      input: {len(plan.rows) * self._backend.options.n} rollouts planned")
+        ready = {name: await self._step(f"provider {name}", _preflight(spec)) for name, spec in plan.sandboxes.items()}
+        asked = []
+        for task, row in plan.first.items():
+            if ready[row.sandbox.provider]:
+                await self._step(f"sandbox of {row.instance_id}", _try_sandbox(row))
+            if not row.endpoint:
+                why = "the run's own gateway gives it" if row.make_agent().needs_model else "its agent needs none"
+                self._say(f"skipped endpoint of {task}: {why}")
+            elif (row.endpoint, row.agent) not in asked:
+                asked.append((row.endpoint, row.agent))
+                await self._step(f"endpoint {row.endpoint}", _try_endpoint(row))
+        self._say("Not ready: mend what failed." if self._status else "Ready.")
+        return self._status
+
+    async def _step(self, name: str, work: Coroutine[Any, Any, str]) -> bool:
+        began = time.monotonic()
+        try:
+            self._say(f"ok      {name}: {await work} ({time.monotonic() - began:.1f} s)")
+        except BadInput as problem:
+            self._say(f"FAILED  {name}: {problem}")
+            self._status = 2
+        except (Fault, Wrecked, FileError, OSError) as error:
+            fault = as_fault(error)
+            self._say(f"FAILED  {name}: {fault.message.rstrip('.')}. {fault.policy.mend}".rstrip())
+            self._status = max(self._status, 1)
+        else:
+            return True
+        return False
+
+
+async def _preflight(spec: SandboxSpec) -> str:
+    await load_provider(spec.provider).preflight(spec)
+    return "can be used"
+
+
+async def _try_sandbox(row: RolloutConfig) -> str:
+    spec = row.sandbox
+    async with Sandbox(dataclasses.replace(spec, lifetime=min(spec.lifetime, SANDBOX_LIFETIME))) as sandbox:
+        await row.make_task().prepare(sandbox)
+        await row.make_agent().prepare(sandbox)
+        done = await Shell(sandbox).run("echo ok", timeout=120, limit=1000)
+        if not done.output.endswith(b"ok\n"):
+            raise Fault(Kind.SETUP_FAILED, f"`echo ok` gave status {done.status} and {done.output!r}")
+    return f"{f'image {spec.image}' if spec.image else 'it'} starts, task and agent are set up, and a shell answers"
+
+
+async def _try_endpoint(row: RolloutConfig) -> str:
+    assert row.endpoint
+    route = ROUTES.get(row.agent.name, "chat/completions")
+    model = row.agent.model.model_copy(update={"max_retries": min(row.agent.model.max_retries, 1)})
+    pool = ModelPool()
+    try:
+        async with asyncio.timeout(MODEL_TIMEOUT):
+            called = await _calls_a_tool(ModelLink(pool, row.endpoint, model), route)
+    except TimeoutError:
+        raise Fault(Kind.MODEL_CONNECTION, f"it gave no reply in {MODEL_TIMEOUT} s") from None
+    finally:
+        await pool.close()
+    if not called:
+        raise Fault(
+            Kind.SETUP_FAILED,
+            "the model replied, but with no tool call that can be used. Turn on the server's tool parser "
+            "(vLLM: --enable-auto-tool-choice --tool-call-parser), or raise agent.model.max_tokens_per_turn",
+        )
+    return f"the model called a tool over /{route}"
+
+
+async def _calls_a_tool(link: ModelLink, route: str) -> bool:
+    if route == "chat/completions":
+        reply = await Chat(link, ASK, [{"type": "function", "function": {**TOOL, "parameters": PARAMETERS}}]).ask()
+        return bool(reply.calls) and not reply.malformed
+    body: dict[str, Any] = {"model": link.endpoint.model_name, **link.config.sampling(), **link.config.extra_body}
+    if route == "messages":
+        most = link.config.max_tokens_per_turn or 4096
+        body |= {"messages": ASK, "tools": [{**TOOL, "input_schema": PARAMETERS}], "max_tokens": most}
+        key, kind = "content", "tool_use"
+    else:
+        body |= {"input": ASK, "tools": [{"type": "function", **TOOL, "parameters": PARAMETERS}]}
+        key, kind = "output", "function_call"
+
+    async def read(response: aiohttp.ClientResponse) -> bool:
+        try:
+            return any(part["type"] == kind for part in orjson.loads(await read_body(response))[key])
+        except (orjson.JSONDecodeError, KeyError, TypeError):
+            raise Fault(Kind.MODEL_NOT_FOUND, f"its answer is not that of /{route}") from None
+
+    return await link.post(route, orjson.dumps(body | {"stream": False}), read)
