@@ -8,6 +8,7 @@ import hashlib
 import math
 import os
 import socket
+import stat
 import tempfile
 import uuid
 from collections.abc import Iterator, Mapping
@@ -89,20 +90,41 @@ def validate_source(spec: SandboxSpec) -> None:
                 raise BadInput(f"the build context's path {name!r} leads out of it. Make it a relative path.")
 
 
+class WithMode(bytes):
+    """A member of a build context whose mode is known. That of a folder makes it one."""
+
+    mode: int
+
+    @classmethod
+    def of(cls, data: bytes, mode: int) -> WithMode:
+        member = cls(data)
+        member.mode = mode
+        return member
+
+
+def _mode(data: bytes) -> int:
+    """Where none is given, scripts and programs are told by their first bytes."""
+    return data.mode if isinstance(data, WithMode) else 0o755 if data.startswith((b"#!", b"\x7fELF")) else 0o644
+
+
 def context_hash(files: Mapping[str, bytes], salt: str = "") -> str:
-    listing = sorted((name, hashlib.sha256(data).hexdigest()) for name, data in files.items())
+    listing = sorted((name, _mode(data), hashlib.sha256(data).hexdigest()) for name, data in files.items())
     return hashlib.sha256(repr((listing, salt)).encode()).hexdigest()[:24]
 
 
 @contextlib.contextmanager
 def context_folder(files: Mapping[str, bytes]) -> Iterator[Path]:
-    """A build context on disk. It carries no modes, so scripts and programs are told by their first bytes."""
+    """A build context on disk."""
     with tempfile.TemporaryDirectory(prefix="uni-agent-build-") as folder:
         for name, data in files.items():
             path = Path(folder, name)
             path.parent.mkdir(parents=True, exist_ok=True)
-            path.write_bytes(data)
-            path.chmod(0o755 if data.startswith((b"#!", b"\x7fELF")) else 0o644)
+            if stat.S_ISDIR(mode := _mode(data)):
+                path.mkdir(exist_ok=True)
+                mode |= 0o700
+            else:
+                path.write_bytes(data)
+            path.chmod(mode & 0o777)
         yield Path(folder)
 
 

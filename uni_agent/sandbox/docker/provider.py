@@ -53,6 +53,7 @@ def _options(options: ProviderConfig) -> DockerConfig:
 
 class DockerProvider(Provider):
     Config = DockerConfig
+    can_build = True
 
     def __init__(self, spec: SandboxSpec) -> None:
         super().__init__(spec)
