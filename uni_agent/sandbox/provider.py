@@ -63,6 +63,7 @@ class Provider(ABC):
     Config: ClassVar[type[ProviderConfig]] = ProviderConfig
     grading_network: ClassVar[bool] = True  # the default of `sandbox.grading_network`
     carries_tunnel: ClassVar[bool] = True  # if not, CLI agents connect to the endpoint directly by default
+    can_build: ClassVar[bool] = False  # it makes an image from `spec.build`
 
     def __init__(self, spec: SandboxSpec) -> None:
         self.spec = spec

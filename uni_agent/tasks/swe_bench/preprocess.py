@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import argparse
-import contextlib
 import itertools
 import os
 import re
@@ -13,12 +11,11 @@ from pathlib import Path
 from typing import Any
 
 import orjson
-from rich.console import Console
-from rich.progress import track
 
 from uni_agent.errors import BadInput
 from uni_agent.files import read_records
 from uni_agent.schema import KeyProblem, parse
+from uni_agent.tasks import preprocessing
 from uni_agent.tasks.swe_bench.git import WORKDIR
 from uni_agent.tasks.swe_bench.metadata import SweBenchMetadata
 from uni_agent.tasks.swe_bench.specs import image_of
@@ -65,7 +62,7 @@ def read_rows(source: str, limit: int | None) -> list[dict[str, Any]]:
     if not records:
         raise BadInput(f"{source} has no rows.")
     rows, seen = [], dict[str, str]()
-    for place, record in track(records, "Preparing rows", console=Console(stderr=True)):
+    for place, record in preprocessing.with_progress(records):
         try:
             row = convert(record, source)
         except KeyProblem as problem:
@@ -121,36 +118,8 @@ def _download(name: str) -> Path:
     return folder
 
 
-def write_rows(rows: list[dict[str, Any]], target: Path) -> None:
-    """The file appears whole or not at all."""
-    import pyarrow
-    import pyarrow.parquet
-
-    draft = target.with_name(f".{target.name}.{os.getpid()}")
-    try:
-        target.parent.mkdir(parents=True, exist_ok=True)
-        with draft.open("wb") as file:
-            pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), file)
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(target)
-    except OSError as error:
-        raise BadInput(f"cannot write {target}: {error.strerror or error}. Choose another --local-save-dir.") from None
-    finally:
-        with contextlib.suppress(OSError):
-            draft.unlink()
-
-
-def _count(text: str) -> int:
-    if not re.fullmatch(r"0*[1-9][0-9]{0,17}", text):
-        raise argparse.ArgumentTypeError("must be a whole number from 1 up")
-    return int(text)
-
-
 def main(argv: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(prog=f"python -m {__package__}.preprocess", description=__doc__)
-    parser.add_argument("--local-save-dir", required=True, metavar="DIR", help=f"where to write {FILE_NAME}")
-    parser.add_argument("--max-instances", type=_count, metavar="N", help="keep only the first N rows")
+    parser = preprocessing.make_parser(__package__, __doc__, FILE_NAME)
     parser.add_argument(
         "--dataset",
         default=DATASET,
@@ -158,17 +127,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         help="a Hugging Face data set, or a parquet or JSON Lines file (default: %(default)s)",
     )
     args = parser.parse_args(argv)
-    target = Path(os.path.expanduser(args.local_save_dir), FILE_NAME)
-    try:
-        rows = read_rows(args.dataset, args.max_instances)
-        write_rows(rows, target)
-    except BadInput as error:
-        print(f"error: {error}", file=sys.stderr)
-        return 2
-    except KeyboardInterrupt:
-        return 130
-    print(f"Wrote {len(rows)} row{'s' * (len(rows) != 1)} to {target}")
-    return 0
+    return preprocessing.run(lambda: read_rows(args.dataset, args.max_instances), args.local_save_dir, FILE_NAME)
 
 
 if __name__ == "__main__":
