@@ -15,6 +15,7 @@ from uni_agent.schema import Config, Text
 
 BUILTIN = {
     "command": "uni_agent.tasks.command:CommandTask",
+    "harbor": "uni_agent.tasks.harbor.task:HarborTask",
     "swe_bench": "uni_agent.tasks.swe_bench.task:SweBenchTask",
 }
 

@@ -1,0 +1,1 @@
+"""Harbor task folders: Terminal-Bench 2 and its kin."""

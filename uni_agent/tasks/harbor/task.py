@@ -1,0 +1,196 @@
+"""The task family `harbor`. The tests run in the agent's sandbox once it has stopped, and write the reward."""
+
+from __future__ import annotations
+
+import asyncio
+import dataclasses
+import functools
+import stat
+import sys
+import time
+from typing import Any
+
+from uni_agent.errors import Fault, Kind
+from uni_agent.sandbox import FileError, Sandbox, SandboxSpec, load_provider
+from uni_agent.sandbox.container import WithMode
+from uni_agent.sandbox.quoting import quote
+from uni_agent.schema import KeyProblem
+from uni_agent.tasks.base import Grade, Task, TaskOptions
+from uni_agent.tasks.harbor import reward
+from uni_agent.tasks.harbor.archive import Tree, unpack
+from uni_agent.tasks.harbor.dockerfile import Start
+from uni_agent.tasks.harbor.guard import LOGS, Guard
+from uni_agent.tasks.harbor.metadata import HarborMetadata, Healthcheck, fill, hide_granted
+from uni_agent.tasks.harbor.staging import as_root, must, upload
+
+LOG_FOLDERS = f"/logs/agent /logs/artifacts {LOGS}"
+TEST_OUTPUT = f"{LOGS}/test-stdout.txt"
+
+
+class HarborTask(Task[HarborMetadata]):
+    Config = HarborMetadata
+    answer_fields = frozenset({"tests", "solution", "settings", "build"})
+
+    def __init__(self, metadata: HarborMetadata, options: TaskOptions) -> None:
+        super().__init__(metadata, options)
+        self._settings = metadata.settings
+        self._guard: Guard | None = None
+        self._details: dict[str, Any] = {}
+
+    def has_solution(self) -> bool:
+        return self.metadata.solution is not None
+
+    def sandbox_spec(self, spec: SandboxSpec) -> SandboxSpec:
+        fill(self._settings.env, "environment")
+        fill(self._settings.verifier_env, "verifier")
+        if spec.provider == "local":
+            self._check_local(spec)
+        if self._unbuilt(spec):
+            _warn_once(
+                f"the {spec.provider} provider cannot build a Dockerfile. Tasks that have one run in its default image "
+                "with only their WORKDIR, and are flagged dockerfile_not_built. To build: --set sandbox.provider=docker"
+            )
+        elif self.metadata.build:
+            tree = unpack(self.metadata.build)
+            if any(stat.S_ISLNK(entry.mode) for entry in tree.values()):
+                raise KeyProblem("metadata.build", "holds a link. Run the preprocess command again.")
+            files = {name: WithMode.of(entry.data, entry.mode) for name, entry in tree.items()}
+            return dataclasses.replace(spec, image=None, build=files)
+        return spec
+
+    def _check_local(self, spec: SandboxSpec) -> None:
+        if user := next(filter(None, self._users(spec)), None):
+            raise KeyProblem(
+                "sandbox.provider",
+                f"the task runs as the user '{user}', and the local provider has only root. "
+                "Use --set sandbox.provider=docker.",
+            )
+        if spec.options.cpu:
+            _warn_once("the local provider does not hold a task to its `cpus`. For that: --set sandbox.provider=docker")
+
+    def _unbuilt(self, spec: SandboxSpec) -> bool:
+        return bool(self.metadata.build) and not load_provider(spec.provider).can_build
+
+    def _start(self, spec: SandboxSpec) -> Start:
+        """What we must do of the Dockerfile. An image brings its own working folder."""
+        start = self._settings.dockerfile
+        return Start(workdir=start.workdir) if self._unbuilt(spec) else start.model_copy(update={"workdir": None})
+
+    def _users(self, spec: SandboxSpec) -> list[str]:
+        """Of the agent, the tests and the image, with "" for root."""
+        named = (self._settings.agent_user, self._settings.verifier_user, "")
+        users = [user or self._start(spec).user for user in named]
+        return ["" if user in ("root", "0") else user for user in users]
+
+    async def prepare(self, sandbox: Sandbox) -> None:
+        start, (agent, verifier, default) = self._start(sandbox.spec), self._users(sandbox.spec)
+        sandbox.env = fill(self._settings.env, "environment")
+        sandbox.workdir = await _make_folders(sandbox, self._settings.workdir or start.workdir, agent)
+        for user in {agent, verifier} - {""}:
+            await sandbox.exec("true", user=user, tidy=True)  # a user that the image lacks shows before the agent runs
+        if self.metadata.files:
+            await upload(sandbox, Kind.SETUP_FAILED, self.metadata.files, sandbox.workdir, agent)
+        if start.entrypoint:  # with the command that Harbor gives its containers
+            words = " ".join(map(quote, (*start.entrypoint, "sh", "-c", "sleep infinity")))
+            await sandbox.exec(f"{words} >/dev/null 2>&1 &", cwd=self._settings.dockerfile.workdir, user=default)
+        if self._settings.healthcheck:
+            await _wait_until_healthy(sandbox, self._settings.healthcheck, default)
+        self._guard = Guard(sandbox, agent, verifier)
+        await self._guard.before_agent()
+        sandbox.user = agent
+
+    async def solve(self, sandbox: Sandbox) -> None:
+        """As in Harbor, the tests judge the solution whatever its exit status."""
+        assert self.metadata.solution
+        env = {"DEBIAN_FRONTEND": "noninteractive", **fill(self._settings.solution_env, "solution")}
+        await upload(sandbox, Kind.SETUP_FAILED, self.metadata.solution, "/solution", sandbox.user or "", "solve.sh")
+        done = await sandbox.exec("/solution/solve.sh", env=env)
+        said = hide_granted(done.output)[-4000:].decode(errors="replace")
+        self._details["solution"] = {"exit_status": done.status, "output": said}
+
+    async def grade(self, sandbox: Sandbox, patch: bytes | None) -> Grade:
+        assert self._guard
+        user = self._users(sandbox.spec)[1]
+        await self._guard.before_tests()
+        tests = await upload(sandbox, Kind.GRADING_FAILED, self.metadata.tests, "/tests", user, "test.sh")
+        env, timeout = fill(self._settings.verifier_env, "verifier"), self.options.eval_timeout
+        done = await sandbox.exec(f"(/tests/test.sh) >{TEST_OUTPUT} 2>&1", env=env, user=user, timeout=timeout)
+        written = {} if done.timed_out else await _read_reward_files(sandbox)
+        output = hide_granted(
+            done.output + (await as_root(sandbox, f"[ -f {TEST_OUTPUT} ] && cat {TEST_OUTPUT}")).output
+        )
+        forged = _is_forged(written, tests)
+        signs = {
+            "dockerfile_not_built": self._unbuilt(sandbox.spec),
+            "reward_planted": self._guard.found_reward or forged,
+        }
+        flags = tuple(flag for flag, seen in signs.items() if seen)
+        details = {**self._details, "exit_status": done.status}
+        if done.timed_out:
+            return Grade(False, timed_out=True, output=output, flags=flags, details=details)
+        try:
+            rewards = _rewards({"reward.txt": written["reward.txt"]} if forged else written)
+            score = reward.deciding(rewards)
+        except ValueError as problem:
+            await sandbox.check()
+            said = output[-2000:].decode(errors="replace").strip()
+            unbuilt = " The task's Dockerfile was not built." * self._unbuilt(sandbox.spec)
+            message = f"no reward: {problem}.{unbuilt} test.sh exited with status {done.status}: {said}"
+            raise Fault(Kind.GRADING_FAILED, message) from None
+        if score > 0:
+            await self._guard.after_tests()
+        return Grade(score == 1, score, output=output, flags=flags, details={**details, "rewards": rewards})
+
+
+@functools.cache
+def _warn_once(message: str) -> None:
+    print(f"warning: {message}", file=sys.stderr)
+
+
+async def _make_folders(sandbox: Sandbox, workdir: str | None, owner: str) -> str:
+    """Make the log folders and the working folder, and return the latter."""
+    script = f"mkdir -p {LOG_FOLDERS}; chmod 777 {LOG_FOLDERS}\n"
+    if workdir:
+        give = f'chown -- {quote(owner)} "$p";' if owner else ""
+        script += f'p={quote(workdir)}; [ -d "$p" ] || {{ mkdir -p "$p"; {give} }}; cd "$p"\n'
+    return (await must(sandbox, Kind.SETUP_FAILED, "make the task's folders", script + "pwd")).splitlines()[-1]
+
+
+async def _wait_until_healthy(sandbox: Sandbox, check: Healthcheck, user: str) -> None:
+    grace_ends, failures = time.monotonic() + check.start_period_sec, 0
+    while True:
+        in_grace = time.monotonic() < grace_ends
+        done = await sandbox.exec(check.command, user=user, timeout=check.timeout_sec)
+        if done.ok:
+            return
+        failures += not in_grace
+        if failures >= check.retries:
+            said = hide_granted(done.output)[-2000:].decode(errors="replace").strip()
+            raise Fault(Kind.SETUP_FAILED, f"the task's healthcheck failed {failures} times: {said}")
+        await asyncio.sleep(check.start_interval_sec if in_grace else check.interval_sec)
+
+
+async def _read_reward_files(sandbox: Sandbox) -> dict[str, bytes | FileError]:
+    """Those that exist, the deciding one first."""
+    found: dict[str, bytes | FileError] = {}
+    for name in ("reward.json", "reward.txt"):
+        try:
+            found[name] = await sandbox.read_file(f"{LOGS}/{name}", limit=reward.MAX_SIZE, user="")
+        except FileError as error:
+            if error.problem != "missing":
+                found[name] = error
+    return found
+
+
+def _is_forged(written: dict[str, bytes | FileError], tests: Tree) -> bool:
+    """reward.json outranks reward.txt, so the agent's code could write it while the tests run that code."""
+    named = {name for name in written if any(name.encode() in entry.data for entry in tests.values())}
+    return len(written) == 2 and named == {"reward.txt"}
+
+
+def _rewards(written: dict[str, bytes | FileError]) -> dict[str, float]:
+    for name, data in written.items():
+        if isinstance(data, FileError):
+            raise ValueError(str(data))
+        return reward.rewards_in(name, data)
+    raise ValueError(f"the tests wrote neither reward.json nor reward.txt in {LOGS}")

@@ -1,0 +1,128 @@
+"""task.toml, with Harbor's defaults and older keys."""
+
+from __future__ import annotations
+
+import re
+import tomllib
+from collections.abc import Iterator
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, ConfigDict, Field, model_validator
+
+from uni_agent.errors import BadInput
+from uni_agent.schema import Amount, Config, Count, EnvVars, Seconds, parse
+from uni_agent.tasks.harbor.metadata import Healthcheck, User, Workdir
+
+Network = Literal["public", "no-network", "allowlist"]
+
+
+def _megabytes(size: Any) -> int:
+    found = re.fullmatch(r"(\d{1,12}(?:\.\d*)?|\.\d+)\s*([GMK])", str(size).strip().upper())
+    if not found:
+        raise ValueError('must be a size such as "2G" or "512M".')
+    return int(float(found[1]) * {"G": 1024, "M": 1, "K": 1 / 1024}[found[2]])
+
+
+class Table(Config):
+    """Harbor passes over keys that it does not know, so they are kept to be listed."""
+
+    model_config = ConfigDict(extra="allow")
+
+
+class Phase(Table):
+    user: User = ""
+    network_mode: Network | None = None
+    allowed_hosts: list[str] | None = None
+
+
+class AgentTable(Phase):
+    timeout_sec: Seconds | None = None
+
+
+class VerifierTable(Phase):
+    timeout_sec: Seconds = 600
+    env: EnvVars = {}
+    environment_mode: Literal["shared", "separate"] | None = None
+    environment: dict[str, Any] | None = None
+    collect: list[Any] = []
+
+
+class SolutionTable(Table):
+    env: EnvVars = {}
+
+
+class EnvironmentTable(Table):
+    docker_image: str | None = None
+    os: Annotated[Literal["linux", "windows"], BeforeValidator(lambda name: str(name).lower())] = "linux"
+    cpus: Amount | None = None
+    memory_mb: Count | None = None
+    memory: Annotated[Count, BeforeValidator(_megabytes)] | None = None
+    workdir: Workdir | None = None
+    env: EnvVars = {}
+    network_mode: Network | None = None
+    allowed_hosts: list[str] | None = None
+    allow_internet: bool = True
+    healthcheck: Healthcheck | None = None
+    gpus: int = Field(0, ge=0)
+    gpu_types: list[str] = []
+    tpu: dict[str, Any] | None = None
+    mcp_servers: list[Any] = []
+    skills_dir: str | None = None
+
+    @model_validator(mode="after")
+    def _one_memory(self) -> EnvironmentTable:
+        if self.memory and self.memory_mb and self.memory != self.memory_mb:
+            raise ValueError("memory and memory_mb differ. Remove one of the two.")
+        return self
+
+
+class TaskToml(Table):
+    schema_version: Any = None
+    version: Any = None
+    source: Any = None
+    task: dict[str, Any] = {}
+    metadata: dict[str, Any] = {}
+    agent: AgentTable = AgentTable()
+    verifier: VerifierTable = VerifierTable()
+    solution: SolutionTable = SolutionTable()
+    environment: EnvironmentTable = EnvironmentTable()
+    steps: list[Any] = []
+
+    def network(self, phase: Phase) -> Network:
+        older: Network = "public" if self.environment.allow_internet else "no-network"
+        return phase.network_mode or self.environment.network_mode or older
+
+    def unsupported(self) -> list[str]:
+        place, verifier = self.environment, self.verifier
+        networks = {self.network(self.agent), self.network(verifier)}
+        hosts = place.allowed_hosts or self.agent.allowed_hosts or verifier.allowed_hosts
+        separate = verifier.environment_mode == "separate" or verifier.environment is not None
+        features = {
+            "multi-step tasks ([[steps]])": self.steps,
+            "GPUs (environment.gpus)": place.gpus,
+            "TPUs (environment.tpu)": place.tpu is not None,
+            "Windows (environment.os)": place.os == "windows",
+            "MCP servers (environment.mcp_servers)": place.mcp_servers,
+            "skills (environment.skills_dir)": place.skills_dir,
+            "a network allowlist (network_mode, allowed_hosts)": "allowlist" in networks or hosts,
+            "a network that differs between agent and verifier (network_mode)": networks == {"public", "no-network"},
+            "a separate verifier environment (verifier.environment_mode)": separate,
+            "collect hooks (verifier.collect)": verifier.collect,
+        }
+        return [name for name, used in features.items() if used]
+
+    def unused_keys(self) -> Iterator[str]:
+        for name, table in [("", self), *self]:
+            if isinstance(table, Table):
+                yield from (f"{name}.{key}".lstrip(".") for key, value in (table.model_extra or {}).items() if value)
+
+
+def read(text: str) -> TaskToml:
+    try:
+        return parse(TaskToml, tomllib.loads(text))
+    except RecursionError:
+        raise BadInput("task.toml is nested too deep. Flatten it.") from None
+    except ValueError as error:
+        raise BadInput(f"task.toml is not valid TOML: {error}.") from None
+    except BadInput as problem:
+        raise BadInput(f"task.toml: {problem}") from None
