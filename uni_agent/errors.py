@@ -29,6 +29,7 @@ class Kind(StrEnum):
     IMAGE_MISSING = "image_missing"
     KIT_MISSING = "kit_missing"
     WORKER_DIED = "worker_died"
+    NO_WORKERS = "no_workers"
     AGENT_CRASHED = "agent_crashed"
     SETUP_FAILED = "setup_failed"
     GRADING_FAILED = "grading_failed"
@@ -59,6 +60,7 @@ POLICY: dict[Kind, Policy] = {
     Kind.IMAGE_MISSING: Policy(),
     Kind.KIT_MISSING: Policy(run_wide=True, mend="Check the package manager's registry, or set agent.executable."),
     Kind.WORKER_DIED: Policy(retry=True),
+    Kind.NO_WORKERS: Policy(halts=True, mend="Check `ray status` and Ray's logs on that node."),
     Kind.AGENT_CRASHED: Policy(),
     Kind.SETUP_FAILED: Policy(),
     Kind.GRADING_FAILED: Policy(),

@@ -9,6 +9,8 @@ from typing import Any
 
 from uni_agent.errors import BadInput, choices
 
+imported: set[str] = set()  # the modules found so far, which Ray workers need too
+
 
 def is_import_path(name: object) -> bool:
     return isinstance(name, str) and ":" in name
@@ -40,6 +42,8 @@ def load_class(group: str, name: str, builtin: Mapping[str, str], base: type) ->
 def _import(path: str) -> Any:
     module, _, attribute = path.partition(":")
     try:
-        return getattr(importlib.import_module(module), attribute)
+        found = getattr(importlib.import_module(module), attribute)
     except (ImportError, AttributeError, SyntaxError, TypeError, ValueError) as error:
         raise BadInput(f"cannot load '{path}': {error}. Install its package, or put it on PYTHONPATH.") from None
+    imported.add(module)
+    return found

@@ -9,6 +9,7 @@ import sys
 from collections.abc import Sequence
 
 from uni_agent.errors import BadInput, choices
+from uni_agent.runner.cluster.needs import missing_packages
 from uni_agent.version import __version__
 
 COMMANDS = {
@@ -33,6 +34,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         return _dispatch(words)
     except BadInput as error:
         print(f"error: {error}", file=sys.stderr)
+        return 2
+    except ModuleNotFoundError as error:  # a clone that is run without being installed
+        print(f"error: {missing_packages(error)}", file=sys.stderr)
         return 2
     except KeyboardInterrupt:
         return 130

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import AsyncIterator
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 from uni_agent.config import RunEndpoint, TaskConfigFile
 from uni_agent.runner.attempt import LocalExecutor
+from uni_agent.runner.cluster import wants_ray
 from uni_agent.runner.core import Runner
 from uni_agent.runner.item import Executor, Item, Result, SessionSource
 from uni_agent.runner.limits import raise_file_limit
@@ -15,6 +16,9 @@ from uni_agent.runner.manifest import build_manifest
 from uni_agent.runner.options import RunOptions
 from uni_agent.runner.plan import Plan
 from uni_agent.sandbox import load_provider
+
+if TYPE_CHECKING:
+    from uni_agent.runner.cluster.executor import RayExecutor
 
 
 class Submitter(Protocol):
@@ -27,6 +31,7 @@ class Backend:
     def __init__(self, options: RunOptions) -> None:
         self.options = options
         self._local: LocalExecutor | None = None
+        self._ray: RayExecutor | None = None
 
     def task_config(self) -> TaskConfigFile:
         return TaskConfigFile.load(self.options.task_config, self.options.set)
@@ -53,7 +58,9 @@ class Backend:
     def note(self) -> str:
         """A few words for the progress line, on why nothing moves."""
         down = self._local and any(gate.down for gate in self._local.pool.gates.values())
-        return f"(the endpoint is down; waiting up to {self.options.outage_timeout:g} s)" if down else ""
+        if down or (self._ray and self._ray.endpoint_down):
+            return f"(the endpoint is down; waiting up to {self.options.outage_timeout:g} s)"
+        return self._ray.note() if self._ray else ""
 
     @contextlib.asynccontextmanager
     async def open(self, plan: Plan, concurrency: int, resumed: bool) -> AsyncIterator[Submitter]:
@@ -63,6 +70,13 @@ class Backend:
 
     @contextlib.asynccontextmanager
     async def executor(self, plan: Plan, concurrency: int, resumed: bool) -> AsyncIterator[Executor]:
+        if wants_ray(self.options.workers):
+            from uni_agent.runner.cluster.executor import RayExecutor
+
+            workers, patience, specs = self.options.workers, self.options.outage_timeout, plan.sandboxes.values()
+            async with RayExecutor(workers, concurrency, patience, sandboxes=specs, clean=resumed) as self._ray:
+                yield self._ray
+            return
         raise_file_limit(concurrency)
         for name, spec in plan.sandboxes.items():
             await load_provider(name).preflight(spec)

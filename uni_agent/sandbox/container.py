@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import contextvars
 import functools
 import hashlib
 import math
@@ -22,6 +23,8 @@ RUN = "uni-agent.run"
 OWNER = "uni-agent.owner"
 SERIAL = "uni-agent.sandbox"  # finds a sandbox whose creation was not answered
 
+_dead_owner = contextvars.ContextVar[str | None]("dead_owner", default=None)
+
 
 def main_process(lifetime: float) -> list[str]:
     """It outlives its timer being killed, reaps orphans while it waits, and ends when its time is up.
@@ -37,7 +40,21 @@ def main_process(lifetime: float) -> list[str]:
 
 def marks(label: str) -> dict[str, str]:
     """The labels of a sandbox: its run, and the process that started it."""
-    return {RUN: label, OWNER: f"{_place()}-{os.getpid()}-{_birth(os.getpid())}"}
+    return {RUN: label, OWNER: owner()}
+
+
+def owner() -> str:
+    return f"{_place()}-{os.getpid()}-{_birth(os.getpid())}"
+
+
+@contextlib.contextmanager
+def only_of(dead_owner: str) -> Iterator[None]:
+    """Within it, `clean` removes that process's sandboxes and no others: the caller vouches that it has died."""
+    token = _dead_owner.set(dead_owner)
+    try:
+        yield
+    finally:
+        _dead_owner.reset(token)
 
 
 def is_leftover(found: Mapping[str, str], label: str | None) -> bool:
@@ -48,6 +65,8 @@ def is_leftover(found: Mapping[str, str], label: str | None) -> bool:
     """
     if RUN not in found or label not in (None, found[RUN]):
         return False
+    if dead_owner := _dead_owner.get():
+        return found.get(OWNER) == dead_owner
     place, _, process = found.get(OWNER, "").partition("-")
     pid, _, birth = process.partition("-")
     if place != _place() or not pid.isdecimal():

@@ -1,0 +1,28 @@
+"""What to say when a clone runs on a machine that lacks one of its dependencies."""
+
+from __future__ import annotations
+
+import importlib.util
+import sys
+
+# By the name that is imported. Others, such as the tokenizer's, are named when they are first needed.
+PACKAGES = {
+    "aiohttp": "aiohttp",
+    "orjson": "orjson",
+    "pyarrow": "pyarrow",
+    "pydantic": "pydantic",
+    "rich": "rich",
+    "uvloop": "uvloop",
+    "yaml": "pyyaml",
+}
+
+
+def missing_packages(error: ModuleNotFoundError) -> str:
+    """Names all that are missing, so that one mend is enough."""
+    first = (error.name or str(error)).partition(".")[0]
+    absent = {first, *(module for module in PACKAGES if not importlib.util.find_spec(module))}
+    names = sorted(PACKAGES.get(module, module) for module in absent)
+    return (
+        f"{sys.executable} lacks {', '.join(names)}. Run `pip install {' '.join(names)}` with it (for Ray, on every "
+        "node), or for a Ray job list them under `pip:` in runtime_env.yaml."
+    )

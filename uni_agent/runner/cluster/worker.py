@@ -1,0 +1,118 @@
+"""What runs in a worker's actor. All that it has to say goes out through `news`, and so arrives in order."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import dataclasses
+import shutil
+import tempfile
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from uni_agent.errors import Fault, as_fault
+from uni_agent.runner.attempt import run_attempt
+from uni_agent.runner.cluster.gates import SharedPool, Tidings
+from uni_agent.runner.cluster.host import identity
+from uni_agent.runner.cluster.mirror import Changes, Mirror
+from uni_agent.runner.item import Attempt, Result
+from uni_agent.runner.limits import raise_file_limit
+from uni_agent.sandbox import SandboxSpec, container, load_provider
+from uni_agent.sandbox.provider import BUILTIN
+
+NEWS_INTERVAL = 1
+
+
+@dataclass
+class News:
+    files: list[tuple[int, Changes]] = field(default_factory=list)
+    ended: list[tuple[int, Result | Fault | None]] = field(default_factory=list)  # None: it was cancelled
+    tidings: Tidings = field(default_factory=Tidings)
+    endpoint_down: bool = False
+
+
+class Worker:
+    def __init__(self) -> None:
+        self._tasks: dict[int, asyncio.Task[Result]] = {}
+        self._mirrors: dict[int, Mirror] = {}
+        self._urgent = asyncio.Event()
+        self._pool = SharedPool(0, self._urgent.set)
+
+    async def prepare(self, slots: int, outage_timeout: float, sandboxes: list[SandboxSpec]) -> str:
+        """Check this node, and return the mark that this process leaves on its sandboxes."""
+        self._pool.outage_timeout = outage_timeout
+        raise_file_limit(slots)
+        for spec in sandboxes:
+            await load_provider(spec.provider).preflight(spec)
+        return container.owner()
+
+    async def start(self, key: int, attempt: Attempt, log_dir: object) -> None:
+        """`log_dir` is the identity of the driver's log folder."""
+        item = attempt.item
+        if item.log_dir and not (log_dir and identity(item.log_dir) == log_dir):
+            try:
+                mirror = self._mirrors[key] = Mirror(item.log_id, _mirror_prefix(container.owner()))
+            except OSError as error:
+                raise as_fault(error) from None
+            attempt = dataclasses.replace(attempt, item=dataclasses.replace(item, log_dir=mirror.log_dir))
+        self._tasks[key] = asyncio.create_task(run_attempt(attempt, self._pool))
+        self._tasks[key].add_done_callback(lambda _: self._urgent.set())
+
+    async def cancel(self, key: int) -> None:
+        if (task := self._tasks.get(key)) and not task.cancelling():
+            task.cancel()
+
+    async def news(self) -> News:
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(self._urgent.wait(), NEWS_INTERVAL)
+        self._urgent.clear()
+        news = News(tidings=self._pool.tell(), endpoint_down=any(gate.down for gate in self._pool.gates.values()))
+        for key, task in list(self._tasks.items()):
+            if task.done():
+                del self._tasks[key]
+                news.ended.append((key, _ending(task)))
+            if mirror := self._mirrors.get(key):
+                news.files.append((key, mirror.changes(last=task.done())))
+                if task.done():
+                    self._mirrors.pop(key).remove()
+        return news
+
+    async def hear(self, tidings: Tidings) -> None:
+        self._pool.hear(tidings)
+
+    async def clean(self, sandboxes: list[SandboxSpec]) -> None:
+        """Remove what earlier launches left. No worker may have a sandbox yet."""
+        for spec in sandboxes:
+            await load_provider(spec.provider).clean(spec.label, spec.options)
+
+    async def sweep(self, owner: str, sandboxes: list[SandboxSpec]) -> None:
+        await sweep(owner, sandboxes)
+
+    async def close(self) -> None:
+        for key in self._tasks:
+            await self.cancel(key)
+        await asyncio.gather(*self._tasks.values(), return_exceptions=True)
+        for mirror in self._mirrors.values():
+            mirror.remove()
+        await self._pool.close()
+
+
+async def sweep(owner: str, sandboxes: list[SandboxSpec]) -> None:
+    """Remove what one dead worker left, while others are at work under the same label."""
+    for folder in Path(tempfile.gettempdir()).glob(f"{_mirror_prefix(owner)}*"):
+        shutil.rmtree(folder, ignore_errors=True)
+    with container.only_of(owner):
+        for spec in sandboxes:
+            # To a provider that knows nothing of owners, a label would say that the whole run is over.
+            await load_provider(spec.provider).clean(spec.label if spec.provider in BUILTIN else None, spec.options)
+
+
+def _mirror_prefix(owner: str) -> str:
+    return f"uni-agent-logs.{owner}."
+
+
+def _ending(task: asyncio.Task[Result]) -> Result | Fault | None:
+    if task.cancelled():
+        return None
+    error = task.exception()
+    return as_fault(error) if isinstance(error, Exception) else task.result()
