@@ -1,0 +1,69 @@
+"""The examples in the docs run as they are written."""
+
+import os
+import re
+import socket
+import subprocess
+import sys
+
+import pytest
+
+from tests.support.parts import BIN, ROOT
+from tests.support.runs import Workspace, command_row, replay
+from uni_agent.scripted import Call, ScriptedModel, Turn
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", (ROOT / "docs" / page).read_text(), re.DOTALL | re.MULTILINE)
+
+
+@pytest.fixture
+def extended(tmp_path):
+    (tmp_path / "mine.py").write_text("\n".join(blocks("extending.md", "python")))
+    row = command_row("sum", task={"name": "mine:SumTask"}, numbers=[1, 2, 4])
+    return Workspace(tmp_path, [row], env={"PYTHONPATH": str(tmp_path)})
+
+
+def test_a_task_an_agent_and_a_provider_of_ones_own(extended):
+    extended.config.write_text(blocks("extending.md", "yaml")[0])
+    with ScriptedModel(replay(Turn(content="nice; echo 7 >sum"))) as model:
+        done = extended.run(model=model)
+    assert done.outcomes == ["resolved"]
+    assert int(done.trajectory()["steps"][1]["observation"]["results"][0]["content"]) >= 5
+
+
+def test_a_tool_of_ones_own(extended):
+    extended.config.write_text(blocks("extending.md", "yaml")[1])
+    with ScriptedModel(replay(Turn(calls=[Call(name="count_lines", arguments={"path": "numbers"})]))) as model:
+        done = extended.run(model=model)
+    assert done.outcomes == ["wrong_answer"]
+    assert done.trajectory()["steps"][1]["observation"]["results"][0]["content"] == "3\n"
+
+
+def test_an_entry_point_gives_a_short_name(extended):
+    package = extended.folder / "mine-1.0.dist-info"
+    package.mkdir()
+    (package / "METADATA").write_text("Name: mine\nVersion: 1.0\n")
+    (package / "entry_points.txt").write_text("[uni_agent.tasks]\nsum = mine:SumTask\n")
+    extended.write([command_row("a", task={"name": "sum"}, numbers=[1])], {"name": "sum", "agent": {"name": "oracle"}})
+    assert extended.run().outcomes == ["resolved"]
+
+
+@pytest.mark.slow
+def test_the_page_on_tasks(tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    script = "\n".join(blocks("tasks.md", "sh")).replace("8123", str(port))
+    script = script.replace("sleep 3", f"until : </dev/tcp/127.0.0.1/{port}; do sleep 0.1; done 2>/dev/null")
+    env = Workspace(tmp_path, env={"PATH": f"{BIN}:{os.environ['PATH']}", "UNI_AGENT_LOG_DIR": str(tmp_path)}).env
+    out = subprocess.check_output(["bash", "-c", script], cwd=tmp_path, env=env, text=True, timeout=300)
+    assert out.count("100.0%  (") == 2
+    assert subprocess.check_output([sys.executable, "-c", *blocks("tasks.md", "python")]).startswith(b"http://")
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    targets = re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text())
+    assert [target for target in targets if not (page.parent / target).exists()] == []
