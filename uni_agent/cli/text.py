@@ -1,0 +1,53 @@
+"""Plain text for the commands that read runs. What a task or a model wrote never acts on the terminal."""
+
+from __future__ import annotations
+
+import argparse
+import sys
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import TextIO
+
+from uni_agent.errors import BadInput
+
+
+def add_log_dir(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--log-dir", metavar="D", help="the folder that the runs wrote to (UNI_AGENT_LOG_DIR)")
+
+
+def log_dir(given: str | None) -> Path:
+    from uni_agent.results.layout import default_log_dir
+
+    name = default_log_dir() if given is None else given
+    try:
+        if name and Path(name).expanduser().is_dir():
+            return Path(name).expanduser()
+    except (OSError, RuntimeError) as error:
+        raise BadInput(f"--log-dir {name[:200]!r} cannot be read: {error}.") from None
+    raise BadInput(f"--log-dir {name!r} is not a folder. Give the one that `uni-agent run` wrote to.")
+
+
+def show(lines: Iterable[str], file: TextIO | None = None) -> None:
+    file = file or sys.stdout
+    text = "".join(printable(line) + "\n" for line in lines)
+    file.write(text.encode(file.encoding or "utf-8", "backslashreplace").decode(file.encoding or "utf-8"))
+    file.flush()
+
+
+def printable(text: str) -> str:
+    return text if text.isprintable() else "".join(char if char.isprintable() else " " for char in text)
+
+
+def cut(text: str, most: int) -> str:
+    return text if len(text) <= most else text[: most - 3] + "..."
+
+
+def table(rows: Sequence[Sequence[object]], left: int = 1) -> list[str]:
+    """Columns as wide as they need. The first `left` are aligned left, and the rest right."""
+    cells = [[f"{cell:,}" if isinstance(cell, int) else cut(str(cell), 100) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    aligned = (
+        (cell.ljust(widths[at]) if at < left else cell.rjust(widths[at]) for at, cell in enumerate(row))
+        for row in cells
+    )
+    return ["  ".join(row).rstrip() for row in aligned]

@@ -1,0 +1,146 @@
+"""The figures of a run, finished or not, for `uni-agent report` and the viewer."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+from uni_agent.errors import POLICY
+from uni_agent.results import statistics
+from uni_agent.results.journal import Run
+from uni_agent.results.record import FORMAT_VERSION, Outcome, Record
+
+PHASES = ("sandbox_start", "setup", "model", "tools", "grading")
+CAUSES_PER_KIND = 5
+_MENDS = {str(kind): policy.mend for kind, policy in POLICY.items()}
+_PARTICULARS = re.compile(r"\b[0-9a-f-]{8,}\b|\d{4,}|\d+\.\d+")  # ids, ports and times, but not an HTTP status
+
+
+def finished_records(run: Run) -> list[Record]:
+    """The records of planned rollouts that ran to an end. A journal can hold more, from a launch with a larger plan."""
+    uids = {row.uid for row in run.rows}
+    return [
+        record
+        for record in run.records.values()
+        if record.uid in uids and record.rollout_index < run.n and record.outcome is not Outcome.PENDING
+    ]
+
+
+def headline(run: Run, live: bool) -> dict[str, Any]:
+    """What a list of runs shows. The keys that the result JSON has too mean the same."""
+    records, planned = finished_records(run), len(run.rows) * run.n
+    counts = _counts(records, planned)
+    graded = len(records) - counts["error"]
+    resolved = Counter(record.uid for record in records if record.outcome is Outcome.RESOLVED)
+    return {
+        "run_id": run.run_id,
+        "state": "running" if live else "stopped" if counts["pending"] or not planned else "complete",
+        "stopped": None if live else run.stopped,
+        "model": model_name(run),
+        "started_at": run.started_at,
+        "finished_at": max((record.finished_at or 0 for record in records), default=0) or None,
+        "num_prompts": len(run.rows),
+        "n": run.n,
+        "planned": planned,
+        "graded": graded,
+        "counts": counts,
+        "resolve_rate": counts["resolved"] / planned if planned else 0.0,
+        "resolve_rate_graded": counts["resolved"] / graded if graded else None,
+        "ci95": list(statistics.interval([resolved[row.uid] / run.n for row in run.rows])),
+    }
+
+
+def figures(run: Run, live: bool) -> dict[str, Any]:
+    records = finished_records(run)
+    verdicts = [record for record in records if record.has_verdict]
+    resolved = Counter(record.uid for record in verdicts if record.outcome is Outcome.RESOLVED)
+    return {
+        "format_version": FORMAT_VERSION,
+        **headline(run, live),
+        "pass_at_k": statistics.pass_at_k([resolved[row.uid] for row in run.rows], run.n) if run.rows else {},
+        "retried_verdicts": sum(record.attempts > 1 for record in verdicts),
+        "repositories": _repositories(run, records),
+        "stop_reasons": _stop_reasons(verdicts),
+        "flags": dict(Counter(flag for record in records for flag in set(record.flags)).most_common()),
+        "errors": _errors([record for record in records if record.outcome is Outcome.ERROR]),
+        "steps": _spread([record.steps for record in records]),
+        "prompt_tokens": _spread([record.prompt_tokens for record in records]),
+        "completion_tokens": _spread([record.completion_tokens for record in records]),
+        "seconds": _seconds(records),
+    }
+
+
+def model_name(run: Run) -> str | None:
+    manifest = run.about.get("manifest")
+    named = manifest.get("model") if isinstance(manifest, dict) else None
+    names = (run.about.get("served_model_name"), run.about.get("model_path"), named)
+    return next((name for name in names if name and isinstance(name, str)), None)
+
+
+def _counts(records: Sequence[Record], planned: int) -> dict[str, int]:
+    counted = Counter(record.outcome for record in records)
+    counted[Outcome.PENDING] = planned - len(records)
+    return {outcome.value: counted[outcome] for outcome in Outcome}
+
+
+def _repositories(run: Run, records: Sequence[Record]) -> list[dict[str, Any]]:
+    repo_of = {row.uid: row.repo for row in run.rows}
+    groups = defaultdict(list)
+    for record in records:
+        groups[repo_of[record.uid]].append(record)
+    return [
+        {"repo": repo, "planned": tasks * run.n, "counts": _counts(groups[repo], tasks * run.n)}
+        for repo, tasks in Counter(repo_of.values()).most_common()
+    ]
+
+
+def _stop_reasons(verdicts: Sequence[Record]) -> list[dict[str, Any]]:
+    groups = defaultdict(list)
+    for record in verdicts:
+        groups[record.stop_reason].append(record)
+    return [
+        {"stop_reason": reason, "count": len(group), "counts": _counts(group, len(group))}
+        for reason, group in sorted(groups.items(), key=lambda item: -len(item[1]))
+    ]
+
+
+def _errors(records: Sequence[Record]) -> list[dict[str, Any]]:
+    """By kind, and within a kind by message, less what is particular to one rollout."""
+    kinds: defaultdict[str, defaultdict[str, list[Record]]] = defaultdict(lambda: defaultdict(list))
+    for record in records:
+        first_line = (record.error or "").partition("\n")[0][:300].replace(record.instance_id, "")
+        kinds[record.error_kind or "unknown"][_PARTICULARS.sub("", first_line)].append(record)
+    groups: list[dict[str, Any]] = [
+        {
+            "kind": kind,
+            "count": sum(map(len, causes.values())),
+            "mend": _MENDS.get(kind, ""),
+            "causes": [
+                {"count": len(same), "message": (same[0].error or "")[:500], "log_id": same[0].log_id}
+                for same in sorted(causes.values(), key=len, reverse=True)[:CAUSES_PER_KIND]
+            ],
+        }
+        for kind, causes in kinds.items()
+    ]
+    return sorted(groups, key=lambda group: -group["count"])
+
+
+def _seconds(records: Sequence[Record]) -> dict[str, dict[str, float]]:
+    """`other` is what the phases leave of a rollout's time."""
+    times = [record.seconds for record in records]
+    inside = [sum(each.get(phase, 0) for phase in PHASES) for each in times]
+    totals = [max(each.get("total", 0), known) for each, known in zip(times, inside, strict=True)]
+    return {
+        **{phase: _spread([each.get(phase, 0) for each in times]) for phase in PHASES},
+        "other": _spread([total - known for total, known in zip(totals, inside, strict=True)]),
+        "total": _spread(totals),
+    }
+
+
+def _spread(values: Sequence[float]) -> dict[str, float]:
+    ordered = sorted(values) or [0]
+    count, total = len(ordered), sum(ordered)
+    median = (ordered[(count - 1) // 2] + ordered[count // 2]) / 2
+    return {"sum": total, "mean": total / count, "median": median, "max": ordered[-1]}

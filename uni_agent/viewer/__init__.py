@@ -1,0 +1,1 @@
+"""`uni-agent view`: a read-only web page over a log folder."""

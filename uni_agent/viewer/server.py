@@ -1,0 +1,132 @@
+"""The viewer's HTTP server. It listens on loopback, only reads, and serves no file of a run as anything but text."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+import socketserver
+from http import HTTPStatus
+from http.server import BaseHTTPRequestHandler
+from pathlib import Path
+from typing import Any
+from urllib.parse import parse_qsl, unquote
+
+import orjson
+
+from uni_agent.errors import BadInput
+from uni_agent.results.folder import open_inside
+from uni_agent.viewer.logs import Logs
+
+STATIC = Path(__file__).with_name("static")
+TEXT = "text/plain; charset=utf-8"
+TYPES = {".html": "text/html; charset=utf-8", ".js": "text/javascript", ".css": "text/css", ".svg": "image/svg+xml"}
+# A page that points its own name at 127.0.0.1 still sends that name. The port is free, for `ssh -L`.
+OWN_HOST = re.compile(r"(localhost|127\.0\.0\.1|\[::1\])(:\d{1,5})?", re.IGNORECASE)
+HEADERS = {
+    "Content-Security-Policy": (
+        "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; "
+        "base-uri 'none'; form-action 'none'; frame-ancestors 'none'; require-trusted-types-for 'script'"
+    ),
+    "X-Content-Type-Options": "nosniff",
+    "Cross-Origin-Resource-Policy": "same-origin",
+    "Referrer-Policy": "no-referrer",
+    "Cache-Control": "no-store",
+}
+
+
+class Viewer(socketserver.ThreadingTCPServer):
+    allow_reuse_address = True
+    daemon_threads = True
+    request_queue_size = 64
+
+    def __init__(self, log_dir: Path, port: int = 0) -> None:
+        self.logs = Logs(log_dir)
+        super().__init__(("127.0.0.1", port), _Handler)
+        self.url = f"http://127.0.0.1:{self.server_address[1]}"
+
+
+class _Handler(BaseHTTPRequestHandler):
+    server: Viewer
+    protocol_version = "HTTP/1.1"
+    disable_nagle_algorithm = True
+    timeout = 120
+
+    def handle(self) -> None:
+        with contextlib.suppress(ConnectionError):  # the tab was closed
+            super().handle()
+
+    def log_message(self, format: str, *args: Any) -> None:
+        pass
+
+    def do_GET(self) -> None:
+        if not OWN_HOST.fullmatch(self.headers.get("Host", "")):
+            self._refuse(HTTPStatus.FORBIDDEN, "Open the viewer as localhost or 127.0.0.1.")
+            return
+        path, _, query = self.path.partition("?")
+        try:
+            self._route([unquote(part) for part in path.split("/")[1:]], dict(parse_qsl(query)))
+        except BadInput as error:
+            self._refuse(HTTPStatus.NOT_FOUND, str(error))
+
+    def _route(self, path: list[str], query: dict[str, str]) -> None:
+        logs, known = self.server.logs, query.get("known", "")
+        match path:
+            case [""]:
+                self._send_static("index.html")
+            case ["static", name]:
+                self._send_static(name)
+            case ["api", "runs"]:
+                self._send_json(logs.runs(known))
+            case ["api", "run", run_id]:
+                self._send_json(logs.run(run_id, known))
+            case ["api", "rollout", run_id, log_id]:
+                self._send_json(logs.rollout(run_id, log_id, known))
+            case ["api", "compare", a, b]:
+                self._send_json(logs.compare(a, b, known))
+            # Only in rollout folders: a log folder may be one that holds other things too.
+            case ["files", log_id, _, *_] if "@" in log_id:
+                self._send_file(path[1:], query)
+            case _:
+                raise BadInput("There is no such page.")
+
+    def _send_static(self, name: str) -> None:
+        if name not in os.listdir(STATIC):
+            raise BadInput("There is no such page.")
+        self._send(HTTPStatus.OK, TYPES.get(Path(name).suffix, TEXT), (STATIC / name).read_bytes())
+
+    def _send_json(self, answer: dict[str, Any] | None) -> None:
+        try:
+            body = orjson.dumps(answer)
+        except orjson.JSONEncodeError as error:
+            raise BadInput(f"This cannot be shown: {error}.") from None
+        self._send(HTTPStatus.OK, "application/json", body)
+
+    def _send_file(self, names: list[str], query: dict[str, str]) -> None:
+        """All of it, or `first` or `last` so many bytes."""
+        try:
+            file = open_inside(self.server.logs.log_dir, *names)
+        except OSError as error:
+            raise BadInput(f"This file cannot be read: {error.strerror}.") from None
+        with file:
+            size = os.fstat(file.fileno()).st_size
+            wanted = query.get("first") or query.get("last") or str(size)
+            if not re.fullmatch(r"[0-9]{1,18}", wanted):
+                raise BadInput("`first` and `last` are numbers of bytes.")
+            count = min(size, int(wanted))
+            self._start(HTTPStatus.OK, TEXT, count)
+            if count and self.connection.sendfile(file, size - count if "last" in query else 0, count) < count:
+                self.close_connection = True  # the file shrank meanwhile
+
+    def _refuse(self, status: HTTPStatus, message: str) -> None:
+        self._send(status, TEXT, message.encode(errors="replace"))
+
+    def _send(self, status: HTTPStatus, content_type: str, body: bytes) -> None:
+        self._start(status, content_type, len(body))
+        self.wfile.write(body)
+
+    def _start(self, status: HTTPStatus, content_type: str, length: int) -> None:
+        self.send_response(status)
+        for name, value in {**HEADERS, "Content-Type": content_type, "Content-Length": str(length)}.items():
+            self.send_header(name, value)
+        self.end_headers()

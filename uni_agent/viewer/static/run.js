@@ -1,0 +1,131 @@
+// A run: its score, its charts, its errors and its rollouts.
+import { PHASES, bars, breakdown, meter, outcomeParts, range, stack, timeParts } from "./charts.js";
+import { card, fact, fill, h, inSteps, longText, notice, table } from "./dom.js";
+import { badge, compact, count, date, duration, percent, several, words } from "./format.js";
+import { link } from "./links.js";
+import { rolloutTable } from "./table.js";
+
+const MOST_BARS = 12;
+
+export function runPage(runId) {
+  const [top, bottom, manifest] = [h(".page"), h(".cards"), h("details.card")];
+  const rollouts = rolloutTable(runId);
+  const filtered = (query) => link(["run", runId], query);
+  let aboutText;
+
+  function update({ figures: run, about, columns, rows }) {
+    const counts = { ...run.counts, running: 0, pending: 0, error: 0 };
+    const at = columns.indexOf("outcome");
+    for (const row of rows) if (["running", "pending", "error"].includes(row[at])) counts[row[at]] += 1;
+    const outcomes = outcomeParts(counts).map((part) => ({ ...part, href: filtered({ outcome: part.tone }) }));
+    const means = Object.fromEntries(PHASES.map((phase) => [phase, run.seconds[phase].mean]));
+    fill(
+      top,
+      title(run),
+      run.stopped && notice(`The run stopped early: ${run.stopped}`),
+      h(
+        ".cards",
+        score(run),
+        card("Outcomes", several(run.planned, "rollout"), breakdown(outcomes), retries(run, filtered)),
+        card("Where the time went", `${duration(run.seconds.total.mean)} per rollout`, breakdown(timeParts(means))),
+      ),
+      run.errors.length > 0 && errors(run, filtered),
+    );
+    rollouts.update(columns, rows);
+    fill(bottom, repositories(run, filtered), endings(run, filtered), usage(run));
+    if (aboutText === (aboutText = JSON.stringify(about))) return;
+    const settings = flatten(about).map(([key, value]) => [h("code", key), longText("pre.bare", value, 6)]);
+    fill(manifest, h("summary", "Manifest"), inSteps(settings, 200, (some) => table(["Setting", "Value"], some)));
+  }
+
+  const element = h(".page", top, rollouts.element, bottom, manifest);
+  return { element, crumbs: [[runId]], api: ["run", runId], update, queryChanged: rollouts.queryChanged };
+}
+
+function title(run) {
+  const facts = [
+    run.model && `Model ${run.model}`,
+    `${several(run.num_prompts, "task")} × ${several(run.n, "rollout")}`,
+    `started ${date(run.started_at)}`,
+    run.state === "complete" && run.finished_at && `ended after ${duration(run.finished_at - run.started_at)}`,
+  ];
+  return h("header.title", h("", h("h1", run.run_id, badge(run.state)), h("p.muted", facts.filter(Boolean).join(" · "))));
+}
+
+function score(run) {
+  const open = run.planned - run.graded;
+  return card(
+    "Resolve rate",
+    `${count(run.counts.resolved)} of ${count(run.planned)}`,
+    h(".score", h("strong", percent(run.resolve_rate)), h("span", `95% interval ${run.ci95.map(percent).join(" to ")}`)),
+    range(run.resolve_rate, run.ci95),
+    h(
+      ".facts",
+      fact("Of those graded", percent(run.resolve_rate_graded)),
+      run.n > 1 && fact(`pass@${run.n}`, percent(run.pass_at_k[run.n])),
+      fact("Tokens", compact(run.prompt_tokens.sum + run.completion_tokens.sum)),
+    ),
+    open > 0 && h("p.foot", `The rate counts ${several(open, "rollout")} with no verdict as unresolved.`),
+  );
+}
+
+function retries(run, filtered) {
+  const text = `${several(run.retried_verdicts, "verdict")} needed a retry`;
+  return h("p.foot", run.retried_verdicts ? h("a", { href: filtered({ retried: "yes" }) }, text) : "No verdict needed a retry.");
+}
+
+function errors(run, filtered) {
+  const cause = ({ count: times, message, log_id }) =>
+    h("a.cause", { href: link(["run", run.run_id, log_id]), title: message }, h("span.number", `${count(times)} ×`), h("code", message));
+  const group = ({ kind, count: times, mend, causes }) =>
+    h(
+      ".error-group",
+      h("", h("a.strong", { href: filtered({ error_kind: kind }) }, `${words(kind)} (${count(times)})`), h("p.muted.small", mend)),
+      h("", causes.map(cause)),
+    );
+  return card("Errors by cause", "These have no verdict. Resuming the run tries them again.", run.errors.map(group));
+}
+
+function repositories(run, filtered) {
+  if (!run.repositories.some((group) => group.repo)) return null;
+  const rows = run.repositories.slice(0, MOST_BARS).map(({ repo, planned, counts }) => ({
+    label: repo ?? "(none)",
+    href: repo && filtered({ repo }),
+    bar: stack(outcomeParts(counts)),
+    text: `${count(counts.resolved)} / ${count(planned)}`,
+  }));
+  const all = run.repositories.length;
+  return card("By repository", all > MOST_BARS ? `the ${MOST_BARS} largest of ${count(all)}` : "resolved", bars(rows));
+}
+
+function endings(run, filtered) {
+  const stops = run.stop_reasons.map(({ stop_reason, count: times, counts }) => ({
+    label: words(stop_reason),
+    href: stop_reason && filtered({ stop_reason }),
+    bar: stack(outcomeParts(counts)),
+    text: `${count(counts.resolved)} / ${count(times)}`,
+  }));
+  const flagged = Object.entries(run.flags).map(([flag, times]) => ({
+    label: words(flag),
+    href: filtered({ flags: flag }),
+    bar: meter(times / run.planned, "timeout"),
+    text: count(times),
+  }));
+  return stops.length > 0 && card("Why the agent stopped", "resolved", bars(stops), flagged.length > 0 && [h("h3", "Flags"), bars(flagged)]);
+}
+
+function usage(run) {
+  const rows = ["steps", "prompt_tokens", "completion_tokens"].map((name) => [
+    words(name),
+    ...["sum", "median", "max"].map((figure) => compact(run[name][figure])),
+  ]);
+  const passes = Object.entries(run.pass_at_k)
+    .filter(([k]) => run.n <= 8 || +k === run.n || (k & (k - 1)) === 0)
+    .map(([k, rate]) => ({ label: `pass@${k}`, bar: meter(rate, "model"), text: percent(rate) }));
+  return card("Usage", "of last attempts", table(["", ">Sum", ">Median", ">Most"], rows), run.n > 1 && [h("h3", "pass@k"), bars(passes)]);
+}
+
+function flatten(value, key = "") {
+  if (value?.constructor !== Object || !Object.keys(value).length) return [[key, value]];
+  return Object.entries(value).flatMap(([name, inner]) => flatten(inner, key ? `${key}.${name}` : name));
+}
