@@ -10,6 +10,7 @@ from uni_agent.cli import flags
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     flags.add_batch_flags(parser)
     flags.add_endpoint_flags(parser)
+    flags.add_gateway_flags(parser)
 
 
 def main(args: argparse.Namespace) -> int:

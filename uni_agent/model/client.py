@@ -164,7 +164,7 @@ class ModelLink:
             headers={**self.endpoint.headers(route), **(headers or {})},
             timeout=self._timeout,
             allow_redirects=False,
-            proxy=_proxy(*urlsplit(url)[:2]),
+            proxy=None if self.endpoint.direct else _proxy(*urlsplit(url)[:2]),
         )
 
     def _retries(self, failure: Fault) -> int:

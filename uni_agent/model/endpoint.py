@@ -57,6 +57,7 @@ class Endpoint:
     model_name: str | None = None
     # If set, a GET here tells whether the endpoint is up, and endpoints that share it back off together.
     health_url: str | None = None
+    direct: bool = False  # it is the run's own, so no HTTP proxy lies on the way
 
     def url(self, route: str) -> str:
         """The URL of a route such as "chat/completions". The Anthropic wire has `/v1` once, typed or not."""

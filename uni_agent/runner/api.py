@@ -6,13 +6,32 @@ import asyncio
 import concurrent.futures
 from typing import Any
 
+from uni_agent.errors import BadInput
 from uni_agent.runner.backend import Backend
 from uni_agent.runner.launch import Launch
 from uni_agent.runner.options import RunOptions, parse_options
 
+GATEWAY_OPTIONS = {
+    "model_path",
+    "engine",
+    "engine_url",
+    "tool_parser",
+    "gateway_count",
+    "max_model_len",
+    "chat_template",
+}
+
 
 def make_backend(given: dict[str, Any]) -> Backend:
-    return Backend(parse_options(RunOptions, given))
+    given = {name: value for name, value in given.items() if value is not None}
+    if not given.keys() & GATEWAY_OPTIONS:
+        return Backend(parse_options(RunOptions, given))
+    if "base_url" in given:
+        flag = min(given.keys() & GATEWAY_OPTIONS).replace("_", "-")
+        raise BadInput(f"--base-url names a model API, and --{flag} is for a run through gateways. Give one of them.")
+    from uni_agent.runner.gateways.backend import GatewayBackend, GatewayOptions
+
+    return GatewayBackend(parse_options(GatewayOptions, given))
 
 
 def new_loop() -> asyncio.AbstractEventLoop:

@@ -1,0 +1,1 @@
+"""Runs in which each attempt has a gateway session. See docs/gateway-runs.md."""
