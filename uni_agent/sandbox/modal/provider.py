@@ -68,6 +68,7 @@ class ModalStream(PumpedStream):
 
 class ModalProvider(Provider):
     Config = ModalConfig
+    can_build = True
 
     def __init__(self, spec: SandboxSpec) -> None:
         super().__init__(spec)
