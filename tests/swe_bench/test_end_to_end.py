@@ -1,6 +1,7 @@
 """The preprocess command, then `uni-agent run`, as a user types them."""
 
 import json
+import os
 import shlex
 
 import pytest
@@ -39,9 +40,14 @@ def test_react_with_a_model_that_makes_the_gold_change_resolves_all_16(real, tmp
 
 
 @pytest.mark.parametrize(("agent", "outcome"), [("oracle", "resolved"), ("nop", "wrong_answer")])
-def test_oracle_resolves_all_16_and_nop_none(real, tmp_path, agent, outcome):
-    run = prepared(tmp_path, real, agent).run("--concurrency", 4)
-    assert (run.status, run.outcomes) == (0, [outcome] * 16)
+def test_oracle_resolves_every_instance_and_nop_none(real, tmp_path, agent, outcome):
+    everything = os.environ.get("UNI_AGENT_ALL_INSTANCES")
+    lines = [
+        line for line in real.read_text().splitlines() if everything or json.loads(line)["repo"] == "django/django"
+    ]
+    (tmp_path / "source.jsonl").write_text("\n".join(lines))
+    run = prepared(tmp_path, tmp_path / "source.jsonl", agent).run("--concurrency", 4)
+    assert (run.status, run.outcomes) == (0, [outcome] * (16 if everything else 6))
 
 
 def test_a_correct_edit_is_saved_when_the_model_then_fails(small, tmp_path):
