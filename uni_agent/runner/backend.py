@@ -7,6 +7,7 @@ from collections.abc import AsyncIterator
 from typing import TYPE_CHECKING, Any, Protocol
 
 from uni_agent.config import RunEndpoint, TaskConfigFile
+from uni_agent.errors import Fault
 from uni_agent.runner.attempt import LocalExecutor
 from uni_agent.runner.cluster import wants_ray
 from uni_agent.runner.core import Runner
@@ -81,7 +82,8 @@ class Backend:
         for name, spec in plan.sandboxes.items():
             await load_provider(name).preflight(spec)
             if resumed:
-                await load_provider(name).clean(spec.label, spec.options)
+                with contextlib.suppress(Fault):  # what cannot be removed now ends at its lifetime
+                    await load_provider(name).clean(spec.label, spec.options)
         self._local = LocalExecutor(self.options.outage_timeout)
         async with contextlib.aclosing(self._local):
             yield self._local
