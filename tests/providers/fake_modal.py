@@ -54,11 +54,9 @@ cloud = Cloud()
 
 def like(owner, name, *, aio=True):
     """Make a function stand for `owner.name`, and refuse what that would."""
-    real = inspect.getattr_static(owner, name)
     signature = inspect.signature(getattr(owner, name))
-    static = isinstance(real, staticmethod | classmethod) or "self" not in signature.parameters
     signature = signature.replace(parameters=[p for p in signature.parameters.values() if p.name != "self"])
-    assert not aio or hasattr(getattr(owner, name), "aio") or not static
+    assert hasattr(getattr(owner, name), "aio") == aio, name
 
     class Method:
         def __init__(self, function):
@@ -270,10 +268,19 @@ def install(set_attribute=setattr):
     return cloud
 
 
+def _install_once():
+    if modal.Sandbox is not Sandbox:
+        install()
+
+
 class OnTheFake(ModalProvider):
     """For a process that a test starts: naming this provider is enough."""
 
     def __init__(self, spec):
-        if modal.Sandbox is not Sandbox:
-            install()
+        _install_once()
         super().__init__(spec)
+
+    @classmethod
+    async def preflight(cls, spec):
+        _install_once()
+        await super().preflight(spec)

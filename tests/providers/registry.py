@@ -8,7 +8,7 @@ import tempfile
 from pathlib import Path
 
 from tests.support.parts import cached, fetch, program
-from tests.support.podman import DJANGO, django_store
+from tests.support.podman import DEBIAN, DJANGO, debian_store, django_store
 from tests.support.runs import wait_for
 
 
@@ -30,17 +30,16 @@ def registry(storage, enter=(), port=0):
             server.wait()
 
 
-def django_registry():
-    """A registry's storage that holds DJANGO as `mirror/<its name less "swebench/">`."""
-    store = django_store()
+def mirror():
+    """A registry's storage that holds DEBIAN and DJANGO, each as `mirror/<the last part of its name>`."""
+    stores = {DEBIAN: debian_store(), DJANGO: django_store()}
 
     def build(folder):
-        source = (
-            f"containers-storage:[overlay@{folder}/store+{folder}/run:overlay.imagestore={store}]docker.io/{DJANGO}"
-        )
         with registry(folder / "storage") as host:
-            target = f"docker://{host}/{DJANGO.replace('swebench', 'mirror')}"
-            flags = ["--dest-tls-verify=false", "--dest-compress-level=1", "--dest-compress-format=gzip"]
-            fetch("unshare", "--mount", program("skopeo"), "copy", "-q", *flags, source, target)
+            for image, store in stores.items():
+                source = f"containers-storage:[overlay@{folder}/store+{folder}/run:overlay.imagestore={store}]"
+                flags = ["--dest-tls-verify=false", "--dest-compress-level=1", "--dest-compress-format=gzip"]
+                fetch("unshare", "--mount", program("skopeo"), "copy", "-q", *flags, f"{source}docker.io/{image}",
+                      f"docker://{host}/mirror/{image.partition('/')[2]}")  # fmt: skip
 
-    return cached(f"registry-{store.parent.name}", build) / "storage"
+    return cached(f"mirror-{stores[DJANGO].parent.name}", build) / "storage"

@@ -1,15 +1,19 @@
 """`run` on containers, `images pull`, `clean` and `doctor`, as typed."""
 
+import asyncio
 import json
 import os
+import shutil
 import subprocess
 
 import pytest
 
-from tests.providers.registry import django_registry, registry
+from tests.providers.registry import mirror, registry
 from tests.support.parts import UNI_AGENT, program
-from tests.support.podman import DEBIAN, DJANGO, django_instance
+from tests.support.podman import DEBIAN, django_instance
 from tests.support.runs import Workspace, command_row, replay, wait_for
+from uni_agent.model import Endpoint, ModelConfig, ModelLink, ModelPool
+from uni_agent.runner.doctor import calls_a_tool
 from uni_agent.scripted import ScriptedModel, Turn
 from uni_agent.tasks.swe_bench.preprocess import convert
 
@@ -29,22 +33,32 @@ def django_workspace(folder, **sandbox):
     return Workspace(folder, [convert(django_instance(), "test")], config)
 
 
-def test_django_resolves_in_a_container_pulled_from_a_mirror(docker, tmp_path):
+def test_django_resolves_in_a_container(docker_with_django, tmp_path):
+    assert django_workspace(tmp_path, provider="docker").run().outcomes == ["resolved"]
+    assert not docker_with_django.containers()
+
+
+def test_an_image_is_pulled_once_from_a_mirror_and_a_missing_one_fails_alone(docker, tmp_path):
+    rows = [command_row(name, task={"sandbox": {"image": f"team/{name}"}}) for name in ("debian", "absent")]
     # The engine has a loopback of its own, on which every port is free.
-    with registry(django_registry(), docker.enter_network, port=5000) as host:
-        space = django_workspace(tmp_path, provider="docker", image_map={"swebench/*": f"{host}/mirror/*"})
-        row = space.data.read_text()
-        space.data.write_text(row + row.replace(DJANGO, "swebench/absent"))
-        done = space.run()
-    assert (done.status, done.outcomes) == (1, ["resolved", "error"])
-    assert "/mirror/absent' is missing" in done.result["rollouts"][1]["error"]
-    assert done.err.count("django-16595: done in") == 1
-    assert not docker.containers()
+    with registry(mirror(), docker.enter_network, port=5000) as host:
+        sandbox = {"provider": "docker", "image_map": {"team/*": f"{host}/mirror/*"}}
+        done = Workspace(tmp_path, rows, {**ON_DOCKER, "sandbox": sandbox}).run("--n", 2)
+    assert (done.status, done.outcomes) == (1, ["resolved", "resolved", "error", "error"])
+    assert "/mirror/absent' is missing" in done.result["rollouts"][2]["error"]
+    assert done.err.count("/mirror/debian: done in") == 1
+
+
+async def test_the_same_rows_run_on_each_cloud(vefaas, tmp_path):
+    space = Workspace(tmp_path, config=ON_DOCKER)
+    for provider in ("tests.providers.fake_modal:OnTheFake", "vefaas"):
+        done = await asyncio.to_thread(space.run, "--set", f"sandbox.provider={provider}")
+        assert done.outcomes == ["resolved"]
 
 
 def test_django_resolves_in_an_image_pulled_with_no_daemon(tmp_path):
     program("umoci")
-    with registry(django_registry()) as host:
+    with registry(mirror()) as host:
         space = django_workspace(tmp_path, image_map={"swebench/*": f"{host}/mirror/*"})
         pull = ["images", "pull", "--data-path", space.data, "--task-config", space.config]
         first = uni_agent(*pull, "--no-tls-verify")
@@ -58,6 +72,7 @@ def test_django_resolves_in_an_image_pulled_with_no_daemon(tmp_path):
     assert json.loads((image / "image.json").read_text())["workdir"] == "/testbed"
     assert not os.stat(image / "rootfs/usr/bin/su").st_mode & 0o6000
     assert space.run().outcomes == ["resolved"]
+    shutil.rmtree(image)
 
 
 def test_pull_needs_no_config(tmp_path):
@@ -78,7 +93,7 @@ def test_clean_and_resume_remove_what_killed_runs_left_and_nothing_else(docker, 
     runs = {name: space.start("--run-id", name) for name in ("named", "resumed", "swept", "live")}
 
     def left():
-        running = docker.run("ps", "--format", '{{.Label "uni-agent.run"}}')
+        running = docker.run("ps", "--filter", "label=uni-agent.run", "--format", '{{.Label "uni-agent.run"}}')
         return sorted(label.partition("-")[0] for label in running.split())
 
     try:
@@ -145,3 +160,14 @@ def test_doctor_names_each_thing_that_would_fail(setting, turn, status, said, tm
     assert [mend in line for mend, line in zip(said, failures, strict=True)] == [True, True]
     assert done.status == status
     assert "sk-not-to-be-shown" not in done.out + done.err
+
+
+@pytest.mark.parametrize("route", ["messages", "responses"])
+async def test_doctor_asks_on_the_wire_of_each_agent(route):
+    for turn, called in ((Turn(shell="echo ok"), True), (Turn(content="No."), False)):
+        with ScriptedModel(replay(turn)) as model:
+            pool = ModelPool()
+            assert (
+                await calls_a_tool(ModelLink(pool, Endpoint(model.base_url, None, "m"), ModelConfig()), route) == called
+            )
+            await pool.close()

@@ -92,7 +92,7 @@ async def _try_endpoint(row: RolloutConfig) -> str:
     pool = ModelPool()
     try:
         async with asyncio.timeout(MODEL_TIMEOUT):
-            called = await _calls_a_tool(ModelLink(pool, row.endpoint, model), route)
+            called = await calls_a_tool(ModelLink(pool, row.endpoint, model), route)
     except TimeoutError:
         raise Fault(Kind.MODEL_CONNECTION, f"it gave no reply in {MODEL_TIMEOUT} s") from None
     finally:
@@ -106,7 +106,7 @@ async def _try_endpoint(row: RolloutConfig) -> str:
     return f"the model called a tool over /{route}"
 
 
-async def _calls_a_tool(link: ModelLink, route: str) -> bool:
+async def calls_a_tool(link: ModelLink, route: str) -> bool:
     if route == "chat/completions":
         reply = await Chat(link, ASK, [{"type": "function", "function": {**TOOL, "parameters": PARAMETERS}}]).ask()
         return bool(reply.calls) and not reply.malformed

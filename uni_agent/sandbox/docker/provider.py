@@ -17,10 +17,11 @@ from uni_agent.sandbox.docker.link import WRAPPER, ProgramLink, SocketLink
 from uni_agent.sandbox.image_map import DEFAULT_IMAGE, platform_of
 from uni_agent.sandbox.programs import TIMEOUT
 from uni_agent.sandbox.provider import KITS, Provider, ProviderConfig, SandboxSpec, Stream
-from uni_agent.sandbox.pumped import once, settled
+from uni_agent.sandbox.pumped import once, settled, shared
 from uni_agent.sandbox.quoting import quote
 from uni_agent.schema import Text
 
+STARTS_AT_ONCE = 16  # only these must be seen through when a run is stopped
 HOST_KITS = "/.uni-agent/host-kits"
 Word = Annotated[Text, Field(pattern=r"^[^\x00]*$")]
 
@@ -97,8 +98,9 @@ class DockerProvider(Provider):
             self._link = SocketLink(address.removeprefix("unix://"), self.name)
         nearby = address.startswith("unix://") or not (address or os.environ.get("CONTAINER_HOST"))
         image, platform = await self._image()
-        self._creation = asyncio.create_task(self._create(image, [*platform, *self._flags(nearby)]))
-        await asyncio.shield(self._creation)
+        async with shared("docker starts", lambda: asyncio.Semaphore(STARTS_AT_ONCE)):
+            self._creation = asyncio.create_task(self._create(image, [*platform, *self._flags(nearby)]))
+            await asyncio.shield(self._creation)
         found = await self._link.inspect()
         if not found["State"]["Running"]:
             said = await self._client.ask("logs", "--tail", "5", self.name)
