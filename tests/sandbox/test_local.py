@@ -121,6 +121,7 @@ from uni_agent.sandbox import Sandbox, SandboxSpec
 from uni_agent.sandbox.local import bwrap, provider
 from uni_agent.sandbox.shell import Shell
 import concurrent.futures.thread
+SandboxSpec()  # imports what it needs while Python can still read its own files
 if sys.argv[1] == "older":
     bwrap.find_bwrap = lambda _: (sys.argv[2], False)
 os.chdir("/"); os.setgroups([]); os.setgid(65534); os.setuid(65534)
