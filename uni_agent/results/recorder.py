@@ -168,6 +168,11 @@ class Recorder:
         }
 
 
+def log_line(event: str, text: str) -> bytes:
+    """An entry for another log of the same form."""
+    return CONTROL.sub(_escape, _entry(event, text)).encode(errors="replace")
+
+
 def _entry(event: str, text: str) -> str:
     """Further lines are indented, so that no text can pass for an entry."""
     body = text.replace("\r\n", "\n").rstrip("\n").replace("\n", "\n    ")
