@@ -36,7 +36,8 @@ Tree = Mapping[str, Entry]  # by relative path, each folder before what it holds
 
 def read_tree(folder: Path, root: Path, *, keep_links: bool = True) -> Tree:
     """No link may lead out of `root`. One that is not kept, or that leaves `folder`, becomes a copy of its target."""
-    tree, size = {}, 0
+    tree: dict[str, Entry] = {}
+    size = 0
     for path, is_link in _walk(folder, folder, root, keep_links):
         status = path.lstat() if is_link else path.stat()
         size += status.st_size * stat.S_ISREG(status.st_mode)

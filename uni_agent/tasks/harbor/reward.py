@@ -1,4 +1,4 @@
-"""Harbor's rules for the reward that tests write. Each function raises ValueError for one that cannot be read."""
+"""Harbor's rules for the reward that tests write. One that cannot be read is a ValueError."""
 
 from __future__ import annotations
 
@@ -6,7 +6,30 @@ import contextlib
 import json
 import math
 
+from uni_agent.sandbox import FileError, Sandbox
+
 MAX_SIZE = 1 << 20
+Files = dict[str, bytes | FileError]  # the reward files that exist, the deciding one first
+
+
+async def read_files(sandbox: Sandbox, folder: str) -> Files:
+    found: Files = {}
+    for name in ("reward.json", "reward.txt"):
+        try:
+            found[name] = await sandbox.read_file(f"{folder}/{name}", limit=MAX_SIZE, user="")
+        except FileError as error:
+            if error.problem != "missing":
+                found[name] = error
+    return found
+
+
+def rewards_of(files: Files) -> dict[str, float]:
+    if not files:
+        raise ValueError("the tests wrote neither reward.json nor reward.txt")
+    name, data = next(iter(files.items()))
+    if isinstance(data, FileError):
+        raise ValueError(str(data))
+    return rewards_in(name, data)
 
 
 def rewards_in(name: str, data: bytes) -> dict[str, float]:

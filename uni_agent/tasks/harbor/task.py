@@ -11,7 +11,7 @@ import time
 from typing import Any
 
 from uni_agent.errors import Fault, Kind
-from uni_agent.sandbox import FileError, Sandbox, SandboxSpec, load_provider
+from uni_agent.sandbox import Sandbox, SandboxSpec, load_provider
 from uni_agent.sandbox.container import WithMode
 from uni_agent.sandbox.quoting import quote
 from uni_agent.schema import KeyProblem
@@ -105,41 +105,39 @@ class HarborTask(Task[HarborMetadata]):
         env = {"DEBIAN_FRONTEND": "noninteractive", **fill(self._settings.solution_env, "solution")}
         await upload(sandbox, Kind.SETUP_FAILED, self.metadata.solution, "/solution", sandbox.user or "", "solve.sh")
         done = await sandbox.exec("/solution/solve.sh", env=env)
-        said = hide_granted(done.output)[-4000:].decode(errors="replace")
-        self._details["solution"] = {"exit_status": done.status, "output": said}
+        self._details["solution"] = {"exit_status": done.status, "output": _tail(done.output)}
 
     async def grade(self, sandbox: Sandbox, patch: bytes | None) -> Grade:
         assert self._guard
-        user = self._users(sandbox.spec)[1]
+        user, unbuilt = self._users(sandbox.spec)[1], self._unbuilt(sandbox.spec)
         await self._guard.before_tests()
         tests = await upload(sandbox, Kind.GRADING_FAILED, self.metadata.tests, "/tests", user, "test.sh")
         env, timeout = fill(self._settings.verifier_env, "verifier"), self.options.eval_timeout
         done = await sandbox.exec(f"(/tests/test.sh) >{TEST_OUTPUT} 2>&1", env=env, user=user, timeout=timeout)
-        written = {} if done.timed_out else await _read_reward_files(sandbox)
-        output = hide_granted(
-            done.output + (await as_root(sandbox, f"[ -f {TEST_OUTPUT} ] && cat {TEST_OUTPUT}")).output
-        )
-        forged = _is_forged(written, tests)
-        signs = {
-            "dockerfile_not_built": self._unbuilt(sandbox.spec),
-            "reward_planted": self._guard.found_reward or forged,
-        }
-        flags = tuple(flag for flag, seen in signs.items() if seen)
-        details = {**self._details, "exit_status": done.status}
+        written = {} if done.timed_out else await reward.read_files(sandbox, LOGS)
+        logged = await as_root(sandbox, f"[ -f {TEST_OUTPUT} ] && cat {TEST_OUTPUT}")
+        output, details = hide_granted(done.output + logged.output), {**self._details, "exit_status": done.status}
+        if forged := _is_forged(written, tests):
+            del written["reward.json"]
+        flags = ("dockerfile_not_built",) * unbuilt + ("reward_planted",) * (self._guard.found_reward or forged)
         if done.timed_out:
             return Grade(False, timed_out=True, output=output, flags=flags, details=details)
         try:
-            rewards = _rewards({"reward.txt": written["reward.txt"]} if forged else written)
+            rewards = reward.rewards_of(written)
             score = reward.deciding(rewards)
         except ValueError as problem:
             await sandbox.check()
-            said = output[-2000:].decode(errors="replace").strip()
-            unbuilt = " The task's Dockerfile was not built." * self._unbuilt(sandbox.spec)
-            message = f"no reward: {problem}.{unbuilt} test.sh exited with status {done.status}: {said}"
+            await self._guard.after_tests()  # a writer may have been caught in the middle of the file
+            cause = f"{problem}." + " The task's Dockerfile was not built." * unbuilt
+            message = f"no reward: {cause} test.sh exited with status {done.status}: {_tail(output)}"
             raise Fault(Kind.GRADING_FAILED, message) from None
         if score > 0:
             await self._guard.after_tests()
         return Grade(score == 1, score, output=output, flags=flags, details={**details, "rewards": rewards})
+
+
+def _tail(output: bytes) -> str:
+    return hide_granted(output)[-2000:].decode(errors="replace").strip()
 
 
 @functools.cache
@@ -165,32 +163,11 @@ async def _wait_until_healthy(sandbox: Sandbox, check: Healthcheck, user: str) -
             return
         failures += not in_grace
         if failures >= check.retries:
-            said = hide_granted(done.output)[-2000:].decode(errors="replace").strip()
-            raise Fault(Kind.SETUP_FAILED, f"the task's healthcheck failed {failures} times: {said}")
+            raise Fault(Kind.SETUP_FAILED, f"the task's healthcheck failed {failures} times: {_tail(done.output)}")
         await asyncio.sleep(check.start_interval_sec if in_grace else check.interval_sec)
 
 
-async def _read_reward_files(sandbox: Sandbox) -> dict[str, bytes | FileError]:
-    """Those that exist, the deciding one first."""
-    found: dict[str, bytes | FileError] = {}
-    for name in ("reward.json", "reward.txt"):
-        try:
-            found[name] = await sandbox.read_file(f"{LOGS}/{name}", limit=reward.MAX_SIZE, user="")
-        except FileError as error:
-            if error.problem != "missing":
-                found[name] = error
-    return found
-
-
-def _is_forged(written: dict[str, bytes | FileError], tests: Tree) -> bool:
+def _is_forged(written: reward.Files, tests: Tree) -> bool:
     """reward.json outranks reward.txt, so the agent's code could write it while the tests run that code."""
     named = {name for name in written if any(name.encode() in entry.data for entry in tests.values())}
     return len(written) == 2 and named == {"reward.txt"}
-
-
-def _rewards(written: dict[str, bytes | FileError]) -> dict[str, float]:
-    for name, data in written.items():
-        if isinstance(data, FileError):
-            raise ValueError(str(data))
-        return reward.rewards_in(name, data)
-    raise ValueError(f"the tests wrote neither reward.json nor reward.txt in {LOGS}")
