@@ -165,7 +165,7 @@ class Template:
 class _Generation(jinja2.ext.Extension):
     """Training templates mark the assistant's text with {% generation %}, which prints its body."""
 
-    tags = {"generation"}  # noqa: RUF012
+    tags = {"generation"}
 
     def parse(self, parser: jinja2.parser.Parser) -> list[jinja2.nodes.Node]:
         next(parser.stream)
