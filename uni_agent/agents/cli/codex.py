@@ -6,8 +6,9 @@ import json
 import re
 from typing import Any
 
+from uni_agent.agents.base import Episode
 from uni_agent.agents.cli.base import CliAgent, CliConfig, Job, Launch
-from uni_agent.errors import Fault
+from uni_agent.errors import Fault, Wrecked
 from uni_agent.results.record import Stop
 from uni_agent.sandbox import SandboxSpec
 from uni_agent.sandbox.kits import Kit, Platform
@@ -18,6 +19,7 @@ BUILDS = {
     "x64": "sha512-l6avzBA53njl5CfebGNa2PN/sYb7QrNMgb598P9SRgpGmemNGVrt3IeW8Ov4ZCsZdMzkoZvl897mBzR+RjzRmg==",
     "arm64": "sha512-UKpOueFYuSQzb9g004tLHgrGbTTBSQ9NVU5AOLxI+urQkaXayKKrEUj5SJtnmdmm8ADSboSICNIT3EUplwoXPA==",
 }
+SESSION = "sessions/*/*/*/*.jsonl"
 # These call its maker's servers, start sub-agents, or retry without end.
 FEATURES_OFF = ("apps", "plugins", "remote_plugin", "multi_agent", "goals", "unbounded_connection_retries")
 
@@ -26,6 +28,7 @@ class CodexAgent(CliAgent[CliConfig]):
     program = "codex"
     inside = "bin/codex"
     version = "0.177.3"
+    _ordinal = -1  # of the last line that was read from the session file
 
     @classmethod
     def kit(cls, platform: Platform) -> Kit:
@@ -66,11 +69,23 @@ class CodexAgent(CliAgent[CliConfig]):
     def script(self, job: Job, command: str) -> str:
         """Its output tells how it ended, but only its session file has the model's calls and each reply's tokens."""
         return f"""set -m; {command} >{job.home}/output & codex=$!; set +m
-        until session=({job.home}/sessions/*/*/*/*.jsonl); [ -e "$session" ] || ! kill -0 $codex; do sleep 0.05; done
+        until session=({job.home}/{SESSION}); [ -e "$session" ] || ! kill -0 $codex; do sleep 0.05; done
         tail -n +1 -f -s 0.1 --pid=$codex "$session" 2>/dev/null
         wait $codex; status=$?; echo; tail -n 5 {job.home}/output; exit $status"""
 
+    async def run(self, episode: Episode) -> Stop:
+        try:
+            return await super().run(episode)
+        except Wrecked as wreck:
+            if wreck.flag == "agent_killed":  # and `tail` with it, perhaps before it had read the command that did so
+                rest = f"tail -n +{self._ordinal + 2} {self.installed.home}/{SESSION} 2>/dev/null"
+                for line in (await episode.sandbox.exec(rest, timeout=60)).output.split(b"\n"):
+                    self.read(line)
+                self.flush()
+            raise
+
     def on_event(self, event: dict[str, Any]) -> Stop | Fault | None:
+        self._ordinal = int(event.get("ordinal", self._ordinal))
         match event:
             case {"type": "session_meta", "payload": {"cli_version": version}}:
                 self.transcript.started(version)

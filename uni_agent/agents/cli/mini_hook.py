@@ -3,11 +3,12 @@
 import json
 import os
 import sys
+import traceback
 from typing import Any
 
-from minisweagent import __version__
-from minisweagent.agents.default import DefaultAgent
-from minisweagent.exceptions import LimitsExceeded
+from minisweagent import __version__  # type: ignore[import-not-found]
+from minisweagent.agents.default import DefaultAgent  # type: ignore[import-not-found]
+from minisweagent.exceptions import LimitsExceeded  # type: ignore[import-not-found]
 
 
 def emit(event: dict[str, Any]) -> None:
@@ -39,7 +40,13 @@ class Agent(DefaultAgent):  # type: ignore[misc]
             raise LimitsExceeded({"role": "exit", "content": "", "extra": {"exit_status": "TokensExceeded"}})
         return super().query()
 
-    def handle_uncaught_exception(self, error: Exception) -> Any:
+    def run(self, *args: Any, **kwargs: Any) -> None:
+        super().run(*args, **kwargs)
+        os._exit(0)  # unloading its libraries would take a second
+
+    def handle_uncaught_exception(self, error: Exception) -> None:
         if status := getattr(error, "status_code", None):
-            emit({"role": "api_error", "status": status, "name": type(error).__name__, "content": str(error)})
-        return []
+            emit({"role": "api_error", "status": status, "content": str(error)})
+        else:
+            traceback.print_exc()
+        os._exit(1)

@@ -35,7 +35,6 @@ ENDINGS = {
     "LimitsExceeded": Stop.MAX_STEPS,
     "TokensExceeded": Stop.MAX_TOKENS,
     "TimeExceeded": Stop.RUN_TIMEOUT,
-    "RepeatedFormatError": Stop.FINISHED,
 }
 
 
@@ -49,6 +48,7 @@ class MiniSweAgent(CliAgent[MiniConfig]):
     program = "mini-swe-agent"
     inside = "bin/mini-swe-agent"
     version = "2.4.6"
+    _cut_off = False  # the last reply ended at the token limit
 
     @classmethod
     def kit(cls, platform: kits.Platform) -> kits.Kit:
@@ -106,12 +106,15 @@ class MiniSweAgent(CliAgent[MiniConfig]):
                 self.transcript.note(role, content)
             case {"role": "api_error", "status": status, "content": content}:
                 return self.api_failure(content, status)
+            case {"role": "exit", "extra": {"exit_status": "RepeatedFormatError"}}:
+                return Stop.MAX_TOKENS if self._cut_off else Stop.FINISHED
             case {"role": "exit", "extra": {"exit_status": status}}:
                 return ENDINGS.get(status)
         return None
 
     def _add_reply(self, response: dict[str, Any]) -> None:
         message, usage = response["choices"][0]["message"], response.get("usage") or {}
+        self._cut_off = response["choices"][0].get("finish_reason") == "length"
         self.transcript.say(message.get("content"))
         self.transcript.think(message.get("reasoning_content"))
         for call in message.get("tool_calls") or ():
