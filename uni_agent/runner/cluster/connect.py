@@ -17,7 +17,9 @@ from urllib.parse import urlsplit
 
 from uni_agent.errors import BadInput
 from uni_agent.runner.cluster import in_ray_job
+from uni_agent.runner.progress import say
 
+STARTS = 3
 LEAST_CPUS = 32  # only bookkeeping, but TransferQueue and verl wait in silence when theirs do not fit
 
 # Ray reads some of these when it is imported. What the user has set stands.
@@ -41,6 +43,24 @@ async def connect(*, actor_logs: bool = False) -> AsyncIterator[None]:
     Otherwise this joins the cluster of RAY_ADDRESS or of this machine's `ray start`, or else starts a private Ray that
     ends with the block. With `actor_logs`, what actors print is shown here.
     """
+    async with contextlib.AsyncExitStack() as stack:
+        for left in reversed(range(STARTS)):
+            try:
+                await stack.enter_async_context(_held(actor_logs))
+                break
+            except _NoStart:
+                if not left:
+                    raise
+                say("Ray did not start; trying again")
+        yield
+
+
+class _NoStart(BadInput):
+    """A private Ray failed. On a busy machine its parts time out waiting for each other, and another try may do."""
+
+
+@contextlib.asynccontextmanager
+async def _held(actor_logs: bool) -> AsyncIterator[None]:
     ready: concurrent.futures.Future[None] = concurrent.futures.Future()
     leave = threading.Event()
     thread = threading.Thread(target=_hold, args=(ready, leave, actor_logs), name="ray", daemon=True)
@@ -86,8 +106,8 @@ def _initialise(stack: contextlib.ExitStack, actor_logs: bool) -> None:
         with mock.patch("ray._private.node.Node.start_api_server", create=True):
             ray.init("local", num_cpus=max(os.cpu_count() or 1, LEAST_CPUS), include_dashboard=False, **quiet)
     except Exception as error:  # noqa: BLE001 - Ray raises bare Exceptions here
-        doing = f"join Ray at {address}" if address else "start Ray"
-        raise BadInput(f"cannot {doing}: {error}\nMend that, or run without Ray: --workers 0.") from None
+        problem, doing = (BadInput, f"join Ray at {address}") if address else (_NoStart, "start Ray")
+        raise problem(f"cannot {doing}: {error}\nMend that, or run without Ray: --workers 0.") from None
 
 
 def _address() -> str | None:

@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Callable
 
 from uni_agent.errors import BadInput, Fault, Kind
-from uni_agent.runner.cluster import worker
+from uni_agent.runner.cluster import janitor
 from uni_agent.runner.cluster.gates import Tidings
 from uni_agent.runner.cluster.link import Link
 from uni_agent.runner.cluster.remote import Node, live_nodes
@@ -117,9 +117,10 @@ class Fleet:
                     with contextlib.suppress(Fault):
                         await link.remote.call("sweep", dead.owner, dead.left_behind)
                         return
-                await worker.sweep(dead.owner, dead.left_behind)
+                await janitor.sweep(dead.owner, dead.left_behind)
         except (BadInput, Fault, OSError) as error:
-            say(f"A dead worker's sandboxes may be left, for `uni-agent clean` after the run: {error or 'timed out'}")
+            why = str(error) or "it took too long"
+            say(f"A dead worker's sandboxes may be left, for `uni-agent clean` after the run: {why}")
 
     async def close(self) -> None:
         for keeper in self._keepers:

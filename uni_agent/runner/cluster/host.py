@@ -12,6 +12,8 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
+CODE_PREFIX = "uni-agent-code."
+
 
 def identity(path: str | Path | None) -> tuple[str, int, int] | None:
     """Equal in two processes only if `path` is the very same file for both."""
@@ -22,7 +24,7 @@ def identity(path: str | Path | None) -> tuple[str, int, int] | None:
         return None
 
 
-class Host:
+class UniAgentHost:
     """Makes its process like the driver's, then holds one object and calls its methods."""
 
     def __init__(self) -> None:
@@ -46,7 +48,7 @@ class Host:
     async def admit(self, code: dict[str, bytes], modules: list[str], target: str) -> str | None:
         """Import `modules` and make the object `module:Class`, or return what is missing."""
         if code:
-            self._folder = tempfile.mkdtemp(prefix="uni-agent-code.")
+            self._folder = tempfile.mkdtemp(prefix=CODE_PREFIX)
             for name, data in code.items():
                 Path(self._folder, name).parent.mkdir(parents=True, exist_ok=True)
                 Path(self._folder, name).write_bytes(data)

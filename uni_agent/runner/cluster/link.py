@@ -13,6 +13,7 @@ from uni_agent.results import layout
 from uni_agent.runner.cluster import mirror
 from uni_agent.runner.cluster.gates import Tidings
 from uni_agent.runner.cluster.host import identity
+from uni_agent.runner.cluster.janitor import sort_of
 from uni_agent.runner.cluster.remote import Node, Remote
 from uni_agent.runner.cluster.worker import News
 from uni_agent.runner.item import Attempt, Result
@@ -138,7 +139,7 @@ class Link:
         self._lost = fault
         self.remote.kill()
         specs = [flight.attempt.item.config.sandbox for flight in self._flights.values()]
-        self.left_behind = list({(spec.provider, spec.label, repr(spec.options)): spec for spec in specs}.values())
+        self.left_behind = list({sort_of(spec): spec for spec in specs}.values())
         for key in list(self._flights):
             self._end(key, Fault(Kind.WORKER_DIED, fault.message))
 

@@ -90,7 +90,7 @@ class Remote:
 @functools.cache
 def _actor_class() -> Any:
     ray.cloudpickle.register_pickle_by_value(host)
-    return ray.remote(num_cpus=0, max_restarts=0, max_concurrency=10_000, enable_task_events=False)(host.Host)
+    return ray.remote(num_cpus=0, max_restarts=0, max_concurrency=10_000, enable_task_events=False)(host.UniAgentHost)
 
 
 def _gist(error: BaseException) -> str:
@@ -116,7 +116,8 @@ def _home(packages: set[str]) -> dict[str, Any]:
 @functools.cache
 def _code(package: str) -> dict[str, bytes]:
     """A package's files. They are read once, so that a replacement runs the same code as the rest."""
-    module, files = sys.modules[package], {}
+    module = sys.modules[package]
+    files: dict[str, Path] = {}
     if folders := list(map(Path, getattr(module, "__path__", ()))):
         for folder in folders:
             found = (path for path in folder.rglob("*") if path.is_file() and path.suffix != ".pyc")

@@ -5,20 +5,17 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import dataclasses
-import shutil
-import tempfile
 from dataclasses import dataclass, field
-from pathlib import Path
 
 from uni_agent.errors import Fault, as_fault
 from uni_agent.runner.attempt import run_attempt
 from uni_agent.runner.cluster.gates import SharedPool, Tidings
 from uni_agent.runner.cluster.host import identity
+from uni_agent.runner.cluster.janitor import Janitor, mirror_prefix, sweep
 from uni_agent.runner.cluster.mirror import Changes, Mirror
 from uni_agent.runner.item import Attempt, Result
 from uni_agent.runner.limits import raise_file_limit
 from uni_agent.sandbox import SandboxSpec, container, load_provider
-from uni_agent.sandbox.provider import BUILTIN
 
 NEWS_INTERVAL = 1
 
@@ -37,6 +34,7 @@ class Worker:
         self._mirrors: dict[int, Mirror] = {}
         self._urgent = asyncio.Event()
         self._pool = SharedPool(0, self._urgent.set)
+        self._janitor = Janitor()
 
     async def prepare(self, slots: int, outage_timeout: float, sandboxes: list[SandboxSpec]) -> str:
         """Check this node, and return the mark that this process leaves on its sandboxes."""
@@ -51,10 +49,11 @@ class Worker:
         item = attempt.item
         if item.log_dir and not (log_dir and identity(item.log_dir) == log_dir):
             try:
-                mirror = self._mirrors[key] = Mirror(item.log_id, _mirror_prefix(container.owner()))
+                mirror = self._mirrors[key] = Mirror(item.log_id, mirror_prefix(container.owner()))
             except OSError as error:
                 raise as_fault(error) from None
             attempt = dataclasses.replace(attempt, item=dataclasses.replace(item, log_dir=mirror.log_dir))
+        self._janitor.watch(item.config.sandbox)
         self._tasks[key] = asyncio.create_task(run_attempt(attempt, self._pool))
         self._tasks[key].add_done_callback(lambda _: self._urgent.set())
 
@@ -95,20 +94,7 @@ class Worker:
         for mirror in self._mirrors.values():
             mirror.remove()
         await self._pool.close()
-
-
-async def sweep(owner: str, sandboxes: list[SandboxSpec]) -> None:
-    """Remove what one dead worker left, while others are at work under the same label."""
-    for folder in Path(tempfile.gettempdir()).glob(f"{_mirror_prefix(owner)}*"):
-        shutil.rmtree(folder, ignore_errors=True)
-    with container.only_of(owner):
-        for spec in sandboxes:
-            # To a provider that knows nothing of owners, a label would say that the whole run is over.
-            await load_provider(spec.provider).clean(spec.label if spec.provider in BUILTIN else None, spec.options)
-
-
-def _mirror_prefix(owner: str) -> str:
-    return f"uni-agent-logs.{owner}."
+        self._janitor.dismiss()
 
 
 def _ending(task: asyncio.Task[Result]) -> Result | Fault | None:
