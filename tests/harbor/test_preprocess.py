@@ -22,12 +22,14 @@ def test_settings_reach_the_config_through_parquet_and_json_lines(tmp_path, caps
     environment = {docker_image = "org/image:1", cpus = 2, memory = "512M", storage = "10G", allow_internet = false}"""
     instruction = "<!-- canary GUID 1 -->\n# Canary\n\n# Title {x}\r\n"
     write_task(tmp_path / "tasks/old", toml, files={"instruction.md": instruction, **DOCKERFILE})
-    write_task(tmp_path / "tasks/plain", "", files={"solution/solve.sh": None})
+    write_task(tmp_path / "tasks/plain", "environment.alow_internet = false", files={"solution/solve.sh": None})
     (tmp_path / "tasks/.git").mkdir()
     (tmp_path / "tasks/README.md").touch()
     status, rows = preprocess(tmp_path / "tasks", tmp_path, "--timeout-multiplier", "2")
     assert status == 0
-    assert "environment.storage has no effect here (task.toml of old)" in capsys.readouterr().err
+    warnings = capsys.readouterr().err
+    assert "environment.storage has no effect here (task.toml of old)" in warnings
+    assert "environment.alow_internet has no effect" in warnings
     old, plain = (resolve(json.loads(json.dumps(row)), "docker") for row in rows)
     assert old.messages == [{"role": "user", "content": "# Title {x}\n"}]
     assert (old.instance_id, old.run_timeout, old.options.eval_timeout) == ("old", 180, 61)

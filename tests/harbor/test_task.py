@@ -8,7 +8,7 @@ import pytest
 
 from tests.harbor.kit import JSON, OFFLINE, TXT, attempt, passes_if, resolve, row_of, write_task
 from uni_agent.errors import BadInput, Fault, Kind, Wrecked
-from uni_agent.tasks.harbor import reward
+from uni_agent.tasks.harbor import guard, reward
 
 
 async def test_files_arrive_exactly_and_each_at_its_time(tmp_path):
@@ -129,6 +129,11 @@ async def test_what_the_agent_planted_does_not_count(tmp_path, command, flags):
     test = "bash hook\n" + passes_if("[ -e /tests/conftest.py ]")
     grade, said = await attempt(write_task(tmp_path / "a", test=test), command)
     assert (said, grade.reward, grade.flags) == ([""], 0, flags)
+
+
+async def test_an_agent_that_leaves_no_process_is_not_waited_for(tmp_path, monkeypatch):
+    monkeypatch.setattr(guard, "WATCH", None)  # a watch would fail on this
+    assert (await attempt(write_task(tmp_path / "a"), "touch done"))[0].resolved
 
 
 async def test_the_images_own_tests_folder_is_put_back(tmp_path):

@@ -114,7 +114,8 @@ class TaskToml(Table):
     def unused_keys(self) -> Iterator[str]:
         for name, table in [("", self), *self]:
             if isinstance(table, Table):
-                yield from (f"{name}.{key}".lstrip(".") for key, value in (table.model_extra or {}).items() if value)
+                keys = (key for key, value in (table.model_extra or {}).items() if value not in ([], {}))
+                yield from (f"{name}.{key}".lstrip(".") for key in keys)
 
 
 def read(text: str) -> TaskToml:
