@@ -24,12 +24,13 @@ GLIBC = {"x86_64": 17, "aarch64": 28}  # wheels may need glibc 2.N
 RATTLER = "py-rattler==0.30.0"  # the conda project's installer as a library, for machines with no conda
 RATTLER_SCRIPT = """
 import asyncio, os, pathlib, sys
-from rattler import GenericVirtualPackage, PackageName, Version, install, solve
+from rattler import GenericVirtualPackage as Package, PackageName, Subdir, Version, install, solve
+from rattler.package import BuildString
 async def main(spec, subdir, prefix, cache):
     system = [("__unix", "0"), ("__linux", "4"), ("__glibc", "2.17")]
-    system = [GenericVirtualPackage(PackageName(name), Version(version), "0") for name, version in system]
+    system = [Package(PackageName(name), Version(version), BuildString("0")) for name, version in system]
     records = await solve(["conda-forge"], [spec], platforms=[subdir, "noarch"], virtual_packages=system)
-    await install(records, prefix, cache_dir=pathlib.Path(cache), show_progress=False)
+    await install(records, prefix, cache_dir=pathlib.Path(cache), platform=Subdir(subdir), show_progress=False)
 asyncio.run(main(*sys.argv[1:]))
 os._exit(0)
 """

@@ -63,7 +63,7 @@ def _tool_use(call: Call) -> dict[str, Any]:
 def _events(message: dict[str, Any]) -> Iterator[dict[str, Any]]:
     """As on the real wire, only the last but one has the count of output tokens."""
     usage = message["usage"]
-    start = {**message, "content": [], "stop_reason": None, "usage": {**usage, "output_tokens": 1}}
+    start: dict[str, Any] = {**message, "content": [], "stop_reason": None, "usage": {**usage, "output_tokens": 1}}
     yield {"type": "message_start", "message": start}
     for index, block in enumerate(message["content"]):
         empty, deltas = _in_parts(block)

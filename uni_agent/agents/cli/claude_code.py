@@ -21,12 +21,13 @@ BUILDS = {
     "arm64-musl": "sha512-5Pep2fW9+VIUCm02ZZGPMealGtbLFRvCQQFboxEml0q3SxGb4UXFzBtRb5LKW27aqBVRjmW40K/06P6ADmOGdA==",
 }
 # Its other tools wait for a person, for a later time, or move the work out of the task's folder.
-TOOLS = "Bash,Read,Edit,Write,NotebookEdit,TaskStop,WebFetch,WebSearch,Agent"
+TOOLS = "Bash,Read,Edit,Write,NotebookEdit,WebFetch,WebSearch,Agent"
 ENVIRONMENT = {
     "IS_SANDBOX": "1",  # or it refuses to run as root
     "CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC": "1",
     "CLAUDE_CODE_DISABLE_EXPERIMENTAL_BETAS": "1",
     "CLAUDE_CODE_DISABLE_FILE_MENTIONS": "1",  # an issue's `@file` is text
+    "CLAUDE_CODE_DISABLE_BACKGROUND_TASKS": "1",  # after its last turn it would wait for them, even for a server
     "CLAUDE_CODE_ATTRIBUTION_HEADER": "0",  # a line that would change the system prompt between requests
     "ANTHROPIC_API_KEY": "",
 }

@@ -1,0 +1,97 @@
+import json
+
+import pytest
+
+from tests.support.runs import replay
+from uni_agent.errors import Kind
+from uni_agent.results.record import Stop
+from uni_agent.scripted import Call, Turn
+
+pytestmark = pytest.mark.slow
+NAME = "claude_code"
+
+
+async def test_its_settings_take_effect(rollout):
+    model = {"temperature": 0.3, "top_p": 0.9, "top_k": 5, "max_total_tokens": 65536}
+    done = await rollout(NAME, lambda _: Turn(shell="echo $MINE"), max_turns=2, verbose=True, model=model,
+                         extra_env={"MINE": "it's mine"}, extra_args=["--effort", "low"])  # fmt: skip
+    assert (done.ending, len(done.requests), done.seen(0)) == (Stop.MAX_STEPS, 2, "it's mine")
+    body = done.requests[0].body
+    assert [body[key] for key in ("temperature", "top_p", "top_k", "max_tokens")] == [0.3, 0.9, 5, 16384]
+    assert body["output_config"] == {"effort": "low"}
+    assert sorted(done.requests[0].tools) == ["Bash", "Edit", "NotebookEdit", "Read", "Write"]
+    assert '"subtype":"error_max_turns"' in done.log
+
+
+async def test_sub_agents_can_be_turned_on_and_are_recorded(rollout):
+    def policy(request):
+        if "x-claude-code-agent-id" in request.headers:
+            return replay("echo from-below")(request)
+        task = {"description": "look", "prompt": "Look around."}
+        return replay(Turn(calls=[Call(name="Agent", arguments=task)]))(request)
+
+    done = await rollout(NAME, policy, disallowed_tools=[])
+    assert done.ending == Stop.FINISHED
+    assert {"WebFetch", "WebSearch", "Agent"} <= set(done.requests[0].tools)
+    assert done.steps[1]["extra"]["parent_call"] == done.steps[0]["tool_calls"][0]["tool_call_id"]
+    assert done.seen(1).startswith("from-below")
+
+
+@pytest.mark.parametrize("start", ["/usage", "!ls", "--help @/etc/hosts"])
+async def test_a_prompt_is_text_whatever_it_starts_with(rollout, start):
+    done = await rollout(NAME, replay(), messages=[{"role": "user", "content": f"{start} is broken"}])
+    assert done.ending == Stop.FINISHED
+    assert done.requests[0].body["messages"][0]["content"][-1]["text"] == f"{start} is broken"
+    assert "localhost sandbox" not in done.requests[0].prompt
+
+
+async def test_a_command_that_never_ends_does_not_keep_it_from_finishing(rollout):
+    endless = [{"timeout": 500}, {"timeout": 500, "run_in_background": True}]
+    calls = [Call(name="Bash", arguments={"command": "tail -f /dev/null", **more}) for more in endless]
+    done = await rollout(NAME, replay(Turn(calls=calls)))
+    assert (done.ending, len(done.requests)) == (Stop.FINISHED, 2)
+
+
+async def test_an_image_in_the_prompt_arrives(rollout):
+    pixel = "iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAYAAAAfFcSJAAAADUlEQVR42mNk+M9QDwADhgGAWjR9awAAAABJRU5ErkJggg=="
+    content = [
+        {"type": "text", "text": "See."},
+        {"type": "image_url", "image_url": {"url": f"data:image/png;base64,{pixel}"}},
+    ]
+    done = await rollout(NAME, replay(), messages=[{"role": "user", "content": content}])
+    assert pixel in json.dumps(done.requests[0].body["messages"][0])
+
+
+@pytest.mark.parametrize(
+    ("status", "kind"),
+    [(400, Kind.MODEL_REQUEST), (401, Kind.MODEL_AUTH), (403, Kind.MODEL_AUTH), (404, Kind.MODEL_NOT_FOUND)],
+)
+async def test_a_refusal_is_a_fault_though_it_claims_success(rollout, status, kind):
+    done = await rollout(NAME, replay("true", Turn(status=status)), verbose=True)
+    assert (done.ending, done.record.steps) == (kind, 1)
+    assert '"subtype":"success"' in done.log and '"terminal_reason":"api_error"' in done.log
+
+
+async def test_a_server_error_is_a_fault(rollout):
+    done = await rollout(NAME, replay(Turn(status=500)), model={"max_retries": 0})
+    assert (done.ending, len(done.requests)) == (Kind.MODEL_SERVER, 1)
+
+
+async def test_a_prompt_past_max_total_tokens_is_out_of_context(rollout):
+    messages = [{"role": "user", "content": "word " * 100_000}]
+    done = await rollout(NAME, replay(), messages=messages, verbose=True, model={"max_total_tokens": 32768},
+                         extra_env={"DISABLE_COMPACT": "1"})  # fmt: skip
+    assert (done.ending, done.requests) == (Stop.CONTEXT, [])
+    assert '"terminal_reason":"blocking_limit"' in done.log
+
+
+async def test_a_context_that_refills_at_once_is_out_of_context(rollout):
+    def policy(request):
+        if "summary" in json.dumps(request.body["messages"][-1]).lower() and request.turn:
+            return Turn(content="<summary>Go on.</summary>")
+        return Turn(content="word " * 30_000, shell="true")
+
+    done = await rollout(NAME, policy, verbose=True, max_turns=20, model={"max_total_tokens": 50_000})
+    assert done.ending == Stop.CONTEXT
+    assert '"terminal_reason":"rapid_refill_breaker"' in done.log
+    assert "The conversation was compacted." in done.log
