@@ -16,7 +16,7 @@ def write_run(log_dir, run_id, tasks, *, manifest=None, fields=lambda uid, index
     What comes before "__" in a uid is its repository. `fields` gives more of a rollout's record.
     """
     log_dir.mkdir(exist_ok=True)
-    rows = [[uid, uid.partition("#")[0], uid.partition("__")[0] if "__" in uid else None] for uid in tasks]
+    rows = [[uid, uid.removesuffix("#2"), uid.partition("__")[0] if "__" in uid else None] for uid in tasks]
     about = {"served_model_name": "scripted", "manifest": manifest or {"model": "scripted"}}
     journal = Journal(Run(run_id), layout.journal_path(log_dir, run_id))
     journal.append({"type": "start", "time": START, "rows": rows, "n": len(tasks[rows[0][0]]), "about": about})

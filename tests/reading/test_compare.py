@@ -47,8 +47,8 @@ def test_an_outage_is_not_a_lost_task(compare):
     out, err = compare(tasks("R" * 30), tasks("R" * 15 + "E" * 10 + "." * 5), "--json")
     found = json.loads(out)
     assert (found["delta"], found["p_value"], found["lost"]) == (0, 1, [])
-    assert "B has 10 of 30 rollouts ended in an error" in err
-    assert "B has 5 of 30 rollouts still pending" in err
+    assert "In B, 10 of 30 rollouts ended in an error" in err
+    assert "In B, 5 of 30 rollouts are pending" in err
     assert "no verdict in one of the runs, left out: 15 (t15," in err
     assert "differ by -50.0 points" in err
 

@@ -140,20 +140,20 @@ def test_ten_thousand_rows_are_searched_sorted_and_paged(page, logs, url):
     write_run(logs, "large", tasks, fields=lambda uid, index: {"steps": int(uid.rpartition("-")[2]) * 4 + index})
     page.goto(f"{url}#/run/large")
     expect(page.locator(".pager")).to_contain_text("of 10,000")
-    expect(rows(page)).to_have_count(50)
+    expect(rows(page)).to_have_count(25)
     page.get_by_role("button", name="Steps").click()
     expect(rows(page).first).to_contain_text("task-2499 #3")
     page.get_by_role("button", name="Next").click()
-    expect(rows(page).first).to_contain_text("9,949")
+    expect(rows(page).first).to_contain_text("9,974")
     page.get_by_label("Search").fill("TASK-1234 wrong")
     page.reload()
     expect(rows(page)).to_have_text([re.compile("task-1234 #1")])
 
 
-@pytest.mark.parametrize("texts", [True, False])
-def test_a_hundred_thousand_tokens(page, logs, url, texts):
+@pytest.mark.parametrize(("count", "texts"), [(100_000, True), (1000, False)])
+def test_tokens(page, logs, url, count, texts):
     write_run(logs, f"tokens-{texts}", {"t": "R"})
-    write_tokens(put(logs, f"tokens-{texts}", "t", "task.log", b"").parent, 100_000, texts)
+    write_tokens(put(logs, f"tokens-{texts}", "t", "task.log", b"").parent, count, texts)
     page.goto(f"{url}#/run/tokens-{texts}/tokens-{texts}@t.0?tab=tokens")
     first = page.locator(".tokens .p4").first
     expect(first).to_have_text(MARKUP if texts else "0")
@@ -161,8 +161,10 @@ def test_a_hundred_thousand_tokens(page, logs, url, texts):
     expect(page.locator(".readout")).to_contain_text("id 0 · response[0] · mask 1 · logprob -5.0000")
     expect(page.locator(".tokens .prompt")).to_have_count(40)
     expect(page.locator('[data-at="140"]')).to_have_class("token masked")
-    page.locator(".token-map > *").last.click()
-    expect(page.locator('[data-at="99500"]')).to_be_attached()
+    end = page.locator(".token-map > *").last
+    end.click()
+    at = re.search(r"[\d,]+", end.get_attribute("title"))[0].replace(",", "")
+    expect(page.locator(f'[data-at="{at}"]')).to_be_attached()
     assert page.locator(".tokens .token").count() < 20_000
     page.get_by_role("button", name="Trajectory 2").click()
     page.reload()

@@ -131,9 +131,9 @@ def _notes(a: Side, b: Side, paired: int) -> Iterator[str]:
         if alone := sorted(side.planned.keys() - other.planned.keys()):
             yield f"The runs cover different tasks. Only in {label}, and left out: {some(alone)}."
     for label, side in (("A", a), ("B", b)):
-        for outcome, words in ((Outcome.ERROR, "ended in an error"), (Outcome.PENDING, "still pending")):
+        for outcome, words in ((Outcome.ERROR, "ended in an error"), (Outcome.PENDING, "are pending")):
             if count := side.outcomes[outcome]:
-                yield f"{label} has {count} of {side.planned.total()} rollouts {words}: left out, not counted as wrong."
+                yield f"In {label}, {count:,} of {side.planned.total():,} rollouts {words}. They are left out."
     shared = a.planned.keys() & b.planned.keys()
     if paired < len(shared):
         unpaired = sorted(task for task in shared if not (a.graded[task] and b.graded[task]))

@@ -75,7 +75,8 @@ def paired_p_value(pairs: Sequence[Pair]) -> float:
         return p_value
     # One rollout and eight cannot be swapped: even equal runs give lopsided differences. Dealing each task's
     # verdicts out afresh is exact there, so a difference has to pass that test too.
-    return max(p_value, _tail(sum(differences), [_dealt(pair, unit) for pair in pairs]))
+    deals = {pair: _dealt(pair, unit) for pair in set(pairs)}
+    return max(p_value, _tail(sum(differences), [deals[pair] for pair in pairs]))
 
 
 def _whole_difference(pair: Pair, unit: int) -> int:

@@ -62,7 +62,7 @@ class Logs:
                 return None
             return {
                 "version": version,
-                "figures": {**report.figures(run, live), "running": len(running)},
+                "figures": report.figures(run, live),
                 "about": run.about,
                 "columns": COLUMNS.split(),
                 "rows": [_row(record, record.log_id in running) for record in run.rollouts()],

@@ -27,7 +27,10 @@ function navigate() {
   if (current?.route === path(...parts)) return current.queryChanged?.();
   current = { ...pageFor(parts), route: path(...parts) };
   const crumbs = [["Runs", "#/"], ...current.crumbs];
-  fill(document.getElementById("crumbs"), crumbs.map(([label, href]) => h(href ? "a" : "span", { href }, label)));
+  fill(
+    document.getElementById("crumbs"),
+    crumbs.map(([label, href]) => h(href ? "a" : "span", { href }, label)),
+  );
   document.title = `${crumbs.at(-1)[0]} · Uni-Agent`;
   fill(main, current.api ? h("p.empty", "Loading…") : current.element);
   scrollTo(0, 0);

@@ -45,7 +45,15 @@ export function range(value, [low, high], { least = 0, most = 1, labels = ["0%",
   const at = (point) => (point - least) / (most - least);
   const band = h("span.band", { style: { left: css(at(low)), width: css(at(high) - at(low)) } });
   const track = h(".track", band, h("span.point", { style: { left: css(at(value)) } }));
-  return h(".range", { "aria-hidden": true }, track, h(".axis", labels.map((label) => h("span", label))));
+  return h(
+    ".range",
+    { "aria-hidden": true },
+    track,
+    h(
+      ".axis",
+      labels.map((label) => h("span", label)),
+    ),
+  );
 }
 
 /** A line for each of `rows`: {label, href, bar, text}. */

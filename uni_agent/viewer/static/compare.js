@@ -28,10 +28,10 @@ export function comparePage(a, b) {
         h("h1", named("A", a), h("span.muted", "→"), named("B", b)),
         h("a.button", { href: link(["compare", b, a]) }, "Swap"),
       ),
-      data.notes.map((note) => notice(note)),
+      data.notes.length > 0 && notice(data.notes.map((note) => h("span", note))),
       h(".cards", difference(data), rates(data)),
-      h(".cards.tops", tasks("Gained", data.gained, data.links), tasks("Lost", data.lost, data.links)),
       card("What differs in the manifests", "", manifests(data.manifest)),
+      h(".cards.tops", tasks("Gained", data.gained, data.links), tasks("Lost", data.lost, data.links)),
     );
 
   return { element, crumbs: [["Compare"]], api: ["compare", a, b], update };
@@ -65,12 +65,18 @@ function rates({ a, b, p_value, gained, lost, paired }) {
       fact("Lost", count(lost.length)),
       fact("Unchanged", count(paired - gained.length - lost.length)),
     ),
-    h("p.foot", `Over all that each run planned, A resolved ${percent(a.resolve_rate)} and B ${percent(b.resolve_rate)}.`),
+    h(
+      "p.foot",
+      `Over all that each run planned, A resolved ${percent(a.resolve_rate)} and B ${percent(b.resolve_rate)}.`,
+    ),
   );
 }
 
 function manifests(differences) {
   if (!differences?.length) return empty(differences ? "Nothing." : "A run has no manifest.");
   const value = (text) => (text == null ? h("span.muted", "not set") : longText("pre.bare", text, 4));
-  return table(["Setting", "A", "B"], differences.map((each) => [h("code", each.key), value(each.a), value(each.b)]));
+  return table(
+    ["Setting", "A", "B"],
+    differences.map((each) => [h("code", each.key), value(each.a), value(each.b)]),
+  );
 }

@@ -17,13 +17,17 @@ export async function conversation(folder, kept) {
     if (list.children[at]) list.children[at].replaceWith(element);
     else add(list, element);
   });
-  for (seen.length = steps.length; list.children.length > steps.length; ) list.lastChild.remove();
+  for (seen.length = steps.length; list.children.length > steps.length;) list.lastChild.remove();
   if (following) scrollTo(0, document.body.scrollHeight);
   return list;
 }
 
 const message = (step) =>
-  h("article.step.given", h("header", h("strong", step.source === "system" ? "System" : "User")), longText(".prose", step.message, 10));
+  h(
+    "article.step.given",
+    h("header", h("strong", step.source === "system" ? "System" : "User")),
+    longText(".prose", step.message, 10),
+  );
 
 function agentStep(step, number) {
   const { prompt_tokens: read, completion_tokens: written } = step.metrics ?? {};
@@ -41,7 +45,9 @@ function agentStep(step, number) {
   return h(
     "article.step",
     h("header", h("strong", `Step ${number}`), h("span.muted", facts.filter(Boolean).join(" · "))),
-    step.reasoning_content ? h(".reasoning", h("span.label", "Reasoning"), longText(".prose", step.reasoning_content, 8)) : null,
+    step.reasoning_content
+      ? h(".reasoning", h("span.label", "Reasoning"), longText(".prose", step.reasoning_content, 8))
+      : null,
     step.message ? longText(".prose", step.message) : null,
     (step.tool_calls ?? []).map(answered),
     [...results].map((result) => h(".call", output(result))),
@@ -54,10 +60,15 @@ function toolCall(call, result) {
   const argument = ([name, each]) => [h("span.label", name), longText("pre.bare", value(each), 16)];
   return h(
     ".call",
-    h("header", h("code", [call.function_name]), h("span.muted", result ? duration(result.extra?.seconds) : "no result")),
+    h(
+      "header",
+      h("code", [call.function_name]),
+      h("span.muted", result ? duration(result.extra?.seconds) : "no result"),
+    ),
     entries.length > 0 && h(".arguments", entries.map(argument)),
     result && output(result),
   );
 }
 
-const output = (result) => (result.content ? longText("pre.result", result.content) : h("pre.result.muted", "(no output)"));
+const output = (result) =>
+  result.content ? longText("pre.result", result.content) : h("pre.result.muted", "(no output)");

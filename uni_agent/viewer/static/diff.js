@@ -10,7 +10,8 @@ export function diff(text) {
 
 function file({ name, lines }) {
   const total = (kind) => count(lines.filter((line) => line.kind === kind).length);
-  const line = ({ kind, text, old, fresh }) => h(`.line.${kind}`, h("span.at", old), h("span.at", fresh), h("span.code", text));
+  const line = ({ kind, text, old, fresh }) =>
+    h(`.line.${kind}`, h("span.at", old), h("span.at", fresh), h("span.code", text));
   return h(
     "details.card.flush.diff",
     { open: "" },

@@ -37,8 +37,16 @@ export const fact = (label, value) => h(".fact", h("span.label", label), h("span
 /** `heads` are labels; one that starts with ">" is a column of numbers. `rows` are lists of cells. */
 export function table(heads, rows) {
   const kind = (at) => (heads[at].startsWith(">") ? ".number" : "");
-  const head = h("tr", heads.map((label, at) => h(`th${kind(at)}`, label.replace(/^>/, ""))));
-  const body = rows.map((cells) => h("tr", cells.map((cell, at) => h(`td${kind(at)}`, [cell]))));
+  const head = h(
+    "tr",
+    heads.map((label, at) => h(`th${kind(at)}`, label.replace(/^>/, ""))),
+  );
+  const body = rows.map((cells) =>
+    h(
+      "tr",
+      cells.map((cell, at) => h(`td${kind(at)}`, [cell])),
+    ),
+  );
   return h(".scroll", h("table", h("thead", head), h("tbody", body)));
 }
 
@@ -57,7 +65,10 @@ export function inSteps(items, step, wrap) {
 /** Text that is cut when long, with a button for the rest. */
 export function longText(selector, value, mostLines = 24) {
   const text = typeof value === "string" ? value : (JSON.stringify(value, null, 2) ?? "");
-  const start = text.slice(0, mostLines * 200).split("\n", mostLines).join("\n");
+  const start = text
+    .slice(0, mostLines * 200)
+    .split("\n", mostLines)
+    .join("\n");
   if (text.length - start.length < 200) return h(selector, text);
   const box = h(selector, start);
   const label = `Show all ${text.length.toLocaleString("en")} characters`;

@@ -30,14 +30,24 @@ export function rolloutPage(runId, logId) {
     const folder = earlier ? new Folder([logId, "attempts", earlier[0]], earlier[1]) : new Folder([logId], data.files);
     const present = Object.keys(TABS).filter((name) => TABS[name].reads.some(folder.has));
     const name = present.includes(here().query.tab) ? here().query.tab : present[0];
-    const record = earlier ? await folder.json("record.json").catch(() => null) : data.state !== "running" && data.record;
+    const record = earlier
+      ? await folder.json("record.json").catch(() => null)
+      : data.state !== "running" && data.record;
     if (mine !== turn) return;
-    fill(top, title(runId, data, earlier?.[0], record), record?.attempts > 0 && summary(record), earlier && earlierNote(earlier[0], record));
+    fill(
+      top,
+      title(runId, data, earlier?.[0], record),
+      record?.attempts > 0 && summary(record),
+      earlier && earlierNote(earlier[0], record),
+    );
     const tab = (each) => h("a", { href: changed({ tab: each }), "aria-current": each === name }, TABS[each].label);
     fill(tabs, present.map(tab), attempts(data, earlier?.[0]));
     if (!name) {
       shownStamp = null;
-      return fill(content, h(".card", empty(data.state === "pending" ? "This rollout has not started." : "There are no files yet.")));
+      return fill(
+        content,
+        h(".card", empty(data.state === "pending" ? "This rollout has not started." : "There are no files yet.")),
+      );
     }
     const stamp = name + folder.stamp(TABS[name].reads);
     if (stamp === shownStamp) return;
@@ -59,7 +69,13 @@ export function rolloutPage(runId, logId) {
   }
 
   const crumbs = [[runId, link(["run", runId])], [logId.replace(`${runId}@`, "")]];
-  return { element: h(".page", top, tabs, content), crumbs, api: ["rollout", runId, logId], update, queryChanged: draw };
+  return {
+    element: h(".page", top, tabs, content),
+    crumbs,
+    api: ["rollout", runId, logId],
+    update,
+    queryChanged: draw,
+  };
 }
 
 function title(runId, data, earlier, record) {
@@ -68,7 +84,11 @@ function title(runId, data, earlier, record) {
   const facts = [repo, `rollout ${rollout_index}`, earlier && `attempt ${earlier}`].filter(Boolean).join(" · ");
   return h(
     "header.title",
-    h("", h("h1", instance_id, badge(earlier && state === "pending" ? "stopped" : state), flags(record?.flags)), h("p.muted", facts)),
+    h(
+      "",
+      h("h1", instance_id, badge(earlier && state === "pending" ? "stopped" : state), flags(record?.flags)),
+      h("p.muted", facts),
+    ),
     data.siblings.length > 1 && rolloutLinks(runId, data.siblings, log_id),
   );
 }
@@ -76,7 +96,8 @@ function title(runId, data, earlier, record) {
 function summary(record) {
   const known = PHASES.reduce((sum, phase) => sum + (record.seconds[phase] ?? 0), 0);
   const parts = timeParts({ ...record.seconds, other: Math.max(0, (record.seconds.total ?? 0) - known) });
-  const key = (part) => h("span", { "data-tone": part.tone }, h("span.name", words(part.tone)), h("span.muted", part.text));
+  const key = (part) =>
+    h("span", { "data-tone": part.tone }, h("span.name", words(part.tone)), h("span.muted", part.text));
   return h(
     "section.card.summary",
     record.error && h(".fault", h("strong", words(record.error_kind)), longText("pre.bare", record.error, 12)),
@@ -96,12 +117,20 @@ function summary(record) {
 }
 
 const earlierNote = (number, record) =>
-  notice(`Attempt ${number} ${record?.error ? "failed" : "was cut short"} and does not count. `, h("a", { href: changed({ attempt: "" }) }, "See the latest"));
+  notice(
+    `Attempt ${number} ${record?.error ? "failed" : "was cut short"} and does not count. `,
+    h("a", { href: changed({ attempt: "" }) }, "See the latest"),
+  );
 
 function attempts(data, current = "") {
   if (!data.attempts.length) return null;
-  const choice = (number, label) => h("a", { href: changed({ attempt: number }), "aria-current": number === current }, label);
-  return h("span.switch", data.attempts.map(([number]) => choice(number, `Attempt ${number}`)), choice("", "Latest"));
+  const choice = (number, label) =>
+    h("a", { href: changed({ attempt: number }), "aria-current": number === current }, label);
+  return h(
+    "span.switch",
+    data.attempts.map(([number]) => choice(number, `Attempt ${number}`)),
+    choice("", "Latest"),
+  );
 }
 
 async function patch(folder) {
@@ -111,17 +140,29 @@ async function patch(folder) {
 
 async function tests(folder) {
   const { failed_tests: failed, ...details } = (await folder.json("grade.json")) ?? {};
-  const names = (some) => h("ul.failed", some.map((name) => h("li", String(name))));
-  const rows = Object.entries(details).filter(([, value]) => value != null && value.length !== 0);
-  const settings = rows.map(([name, value]) => [h("code", name), longText("pre.bare", inline(value), 3)]);
+  const names = (some) =>
+    h(
+      "ul.failed",
+      some.map((name) => h("li", String(name))),
+    );
+  const rows = Object.entries(details).filter(([, value]) => value != null && lines(value) !== "");
+  const settings = rows.map(([name, value]) => [h("code", name), longText("pre.bare", lines(value), 5)]);
   return [
-    Array.isArray(failed) && card("Failed tests", count(failed.length), failed.length ? inSteps(failed, 30, names) : empty("None.")),
+    Array.isArray(failed) &&
+      card("Failed tests", count(failed.length), failed.length ? inSteps(failed, 30, names) : empty("None.")),
     rows.length > 0 && card("Grade", "", table(["Detail", "Value"], settings)),
     folder.has("test_output.txt") && (await textCard(folder, "test_output.txt", "Test output")),
   ];
 }
 
-const inline = (value) => (typeof value === "string" ? value : JSON.stringify(value, null, 1).replace(/\n */g, " "));
+/** A list or a mapping takes a line for each entry. */
+function lines(value) {
+  const text = (each) => (typeof each === "string" ? each : JSON.stringify(each));
+  if (typeof value !== "object") return text(value);
+  return Object.entries(value)
+    .map(([key, each]) => (Array.isArray(value) ? "" : `${key}: `) + text(each))
+    .join("\n");
+}
 
 async function logs(folder) {
   const texts = ["task.log", "framework.log"].filter(folder.has).map((name) => textCard(folder, name, name));
@@ -133,5 +174,10 @@ async function logs(folder) {
 async function textCard(folder, name, heading) {
   const [text, note] = await folder.text(name, "last");
   const plain = text.replace(/\x1b\[[0-9;]*m/g, "");
-  return card(heading, folder.rawLink(name, "Open as text"), note, text ? h(".from-end", h("pre.output", plain)) : empty("Empty."));
+  return card(
+    heading,
+    folder.rawLink(name, "Open as text"),
+    note,
+    text ? h(".from-end", h("pre.output", plain)) : empty("Empty."),
+  );
 }

@@ -35,7 +35,11 @@ export function runPage(runId) {
     fill(bottom, repositories(run, filtered), endings(run, filtered), usage(run));
     if (aboutText === (aboutText = JSON.stringify(about))) return;
     const settings = flatten(about).map(([key, value]) => [h("code", key), longText("pre.bare", value, 6)]);
-    fill(manifest, h("summary", "Manifest"), inSteps(settings, 200, (some) => table(["Setting", "Value"], some)));
+    fill(
+      manifest,
+      h("summary", "Manifest"),
+      inSteps(settings, 200, (some) => table(["Setting", "Value"], some)),
+    );
   }
 
   const element = h(".page", top, rollouts.element, bottom, manifest);
@@ -49,7 +53,10 @@ function title(run) {
     `started ${date(run.started_at)}`,
     run.state === "complete" && run.finished_at && `ended after ${duration(run.finished_at - run.started_at)}`,
   ];
-  return h("header.title", h("", h("h1", run.run_id, badge(run.state)), h("p.muted", facts.filter(Boolean).join(" · "))));
+  return h(
+    "header.title",
+    h("", h("h1", run.run_id, badge(run.state)), h("p.muted", facts.filter(Boolean).join(" · "))),
+  );
 }
 
 function score(run) {
@@ -57,7 +64,11 @@ function score(run) {
   return card(
     "Resolve rate",
     `${count(run.counts.resolved)} of ${count(run.planned)}`,
-    h(".score", h("strong", percent(run.resolve_rate)), h("span", `95% interval ${run.ci95.map(percent).join(" to ")}`)),
+    h(
+      ".score",
+      h("strong", percent(run.resolve_rate)),
+      h("span", `95% interval ${run.ci95.map(percent).join(" to ")}`),
+    ),
     range(run.resolve_rate, run.ci95),
     h(
       ".facts",
@@ -65,22 +76,35 @@ function score(run) {
       run.n > 1 && fact(`pass@${run.n}`, percent(run.pass_at_k[run.n])),
       fact("Tokens", compact(run.prompt_tokens.sum + run.completion_tokens.sum)),
     ),
+    run.model === "scripted" && h("p.foot", "The replies were scripted: this is no model's score."),
     open > 0 && h("p.foot", `The rate counts ${several(open, "rollout")} with no verdict as unresolved.`),
   );
 }
 
 function retries(run, filtered) {
   const text = `${several(run.retried_verdicts, "verdict")} needed a retry`;
-  return h("p.foot", run.retried_verdicts ? h("a", { href: filtered({ retried: "yes" }) }, text) : "No verdict needed a retry.");
+  return h(
+    "p.foot",
+    run.retried_verdicts ? h("a", { href: filtered({ retried: "yes" }) }, text) : "No verdict needed a retry.",
+  );
 }
 
 function errors(run, filtered) {
   const cause = ({ count: times, message, log_id }) =>
-    h("a.cause", { href: link(["run", run.run_id, log_id]), title: message }, h("span.number", `${count(times)} ×`), h("code", message));
+    h(
+      "a.cause",
+      { href: link(["run", run.run_id, log_id]), title: message },
+      h("span.number", `${count(times)} ×`),
+      h("code", message),
+    );
   const group = ({ kind, count: times, mend, causes }) =>
     h(
       ".error-group",
-      h("", h("a.strong", { href: filtered({ error_kind: kind }) }, `${words(kind)} (${count(times)})`), h("p.muted.small", mend)),
+      h(
+        "",
+        h("a.strong", { href: filtered({ error_kind: kind }) }, `${words(kind)} (${count(times)})`),
+        h("p.muted.small", mend),
+      ),
       h("", causes.map(cause)),
     );
   return card("Errors by cause", "These have no verdict. Resuming the run tries them again.", run.errors.map(group));
@@ -111,7 +135,10 @@ function endings(run, filtered) {
     bar: meter(times / run.planned, "timeout"),
     text: count(times),
   }));
-  return stops.length > 0 && card("Why the agent stopped", "resolved", bars(stops), flagged.length > 0 && [h("h3", "Flags"), bars(flagged)]);
+  return (
+    stops.length > 0 &&
+    card("Why the agent stopped", "resolved", bars(stops), flagged.length > 0 && [h("h3", "Flags"), bars(flagged)])
+  );
 }
 
 function usage(run) {
@@ -122,7 +149,12 @@ function usage(run) {
   const passes = Object.entries(run.pass_at_k)
     .filter(([k]) => run.n <= 8 || +k === run.n || (k & (k - 1)) === 0)
     .map(([k, rate]) => ({ label: `pass@${k}`, bar: meter(rate, "model"), text: percent(rate) }));
-  return card("Usage", "of last attempts", table(["", ">Sum", ">Median", ">Most"], rows), run.n > 1 && [h("h3", "pass@k"), bars(passes)]);
+  return card(
+    "Usage",
+    "of last attempts",
+    table(["", ">Sum", ">Median", ">Most"], rows),
+    run.n > 1 && [h("h3", "pass@k"), bars(passes)],
+  );
 }
 
 function flatten(value, key = "") {

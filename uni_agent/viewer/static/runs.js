@@ -20,7 +20,12 @@ export function runsPage() {
       button.disabled = chosen.size !== 2;
       button.textContent = button.disabled ? "Tick two to compare" : "Compare";
     };
-    return h("input", { type: "checkbox", "aria-label": `Choose ${id}`, checked: chosen.has(id) ? "" : null, onchange });
+    return h("input", {
+      type: "checkbox",
+      "aria-label": `Choose ${id}`,
+      checked: chosen.has(id) ? "" : null,
+      onchange,
+    });
   }
 
   const row = (run) => [
@@ -40,7 +45,11 @@ export function runsPage() {
     button.hidden = runs.length < 2;
     const heads = ["", "Run", "State", "Started", ">Tasks × n", "Outcomes", ">Errors", ">Resolve rate"];
     const none = empty("No runs yet. One that is started with this --log-dir appears here.");
-    fill(list, data.unread.map((text) => notice(text)), h(".card.flush", runs.length ? table(heads, runs.map(row)) : none));
+    fill(
+      list,
+      data.unread.map((text) => notice(text)),
+      h(".card.flush", runs.length ? table(heads, runs.map(row)) : none),
+    );
   }
 
   const element = h(".page", h("header.title", h("", h("h1", "Runs"), folder), button), list);

@@ -3,8 +3,14 @@ import { empty, fill, h } from "./dom.js";
 import { OUTCOMES, badge, compact, count, duration, flags, words } from "./format.js";
 import { changed, here, link } from "./links.js";
 
-const PAGE = 50;
-const FILTERS = { outcome: "outcome", repo: "repository", stop_reason: "stop reason", error_kind: "error", flags: "flag" };
+const PAGE = 25;
+const FILTERS = {
+  outcome: "outcome",
+  repo: "repository",
+  stop_reason: "stop reason",
+  error_kind: "error",
+  flags: "flag",
+};
 const COLUMNS = [
   ["instance_id", "Task"],
   ["outcome", "Outcome"],
@@ -25,13 +31,22 @@ export function rolloutTable(runId) {
   };
   const control = (selector, key, properties) =>
     h(selector, { name: key, oninput: (event) => set({ [key]: event.target.value }), ...properties });
-  const search = control("input", "q", { type: "search", placeholder: "Search tasks, errors, flags", "aria-label": "Search" });
+  const search = control("input", "q", {
+    type: "search",
+    placeholder: "Search tasks, errors, flags",
+    "aria-label": "Search",
+  });
   const selects = Object.entries(FILTERS).map(([key, label]) => control("select", key, { "aria-label": label }));
   const retried = control("select", "retried", { "aria-label": "attempts" });
   fill(retried, h("option", { value: "" }, "Any attempts"), h("option", { value: "yes" }, "Retried verdicts"));
   const controls = [search, ...selects, retried];
   const [body, pager] = [h(".scroll"), h("footer.pager")];
-  const element = h("section.card.flush.rollouts", h("header", h("h2", "Rollouts"), h(".filters", controls)), body, pager);
+  const element = h(
+    "section.card.flush.rollouts",
+    h("header", h("h2", "Rollouts"), h(".filters", controls)),
+    body,
+    pager,
+  );
 
   function update(columns, lists) {
     rows = lists.map((list) => toRow(columns, list));
@@ -63,14 +78,24 @@ export function rolloutTable(runId) {
     const shown = found.slice((page - 1) * PAGE, page * PAGE);
     const many = rows.some((row) => row.rollout_index > 0);
     const lines = shown.map((row) => line(runId, row, many));
-    fill(body, found.length ? h("table", h("thead", heads(order, set)), h("tbody", lines)) : empty("No rollout matches."));
-    const turn = (label, to, can) => h("button", { onclick: () => set({ page: to }), disabled: can ? null : "" }, label);
-    const span = found.length > PAGE ? `${count((page - 1) * PAGE + 1)}–${count((page - 1) * PAGE + shown.length)} of ` : "";
+    fill(
+      body,
+      found.length ? h("table", h("thead", heads(order, set)), h("tbody", lines)) : empty("No rollout matches."),
+    );
+    const turn = (label, to, can) =>
+      h("button", { onclick: () => set({ page: to }), disabled: can ? null : "" }, label);
+    const span =
+      found.length > PAGE ? `${count((page - 1) * PAGE + 1)}–${count((page - 1) * PAGE + shown.length)} of ` : "";
     fill(
       pager,
-      h("span.muted", span + count(found.length), found.length < rows.length ? ` matching, of ${count(rows.length)}` : " in all"),
+      h(
+        "span.muted",
+        span + count(found.length),
+        found.length < rows.length ? ` matching, of ${count(rows.length)}` : " in all",
+      ),
       found.length < rows.length && h("a", { href: link(["run", runId], { sort: order }) }, "Clear filters"),
-      found.length > PAGE && h("span.turns", turn("Previous", page - 1, page > 1), turn("Next", page + 1, page * PAGE < found.length)),
+      found.length > PAGE &&
+        h("span.turns", turn("Previous", page - 1, page > 1), turn("Next", page + 1, page * PAGE < found.length)),
     );
   }
 
@@ -93,10 +118,15 @@ function toRow(columns, list) {
 }
 
 function matcher(query) {
-  const terms = words(query.q ?? "").toLowerCase().split(/\s+/).filter(Boolean);
+  const terms = words(query.q ?? "")
+    .toLowerCase()
+    .split(/\s+/)
+    .filter(Boolean);
   const keys = Object.keys(FILTERS).filter((key) => query[key]);
   const text = (row) =>
-    (row.text ??= words([row.instance_id, row.repo, row.outcome, row.why, row.error, row.flags].join("\n")).toLowerCase());
+    (row.text ??= words(
+      [row.instance_id, row.repo, row.outcome, row.why, row.error, row.flags].join("\n"),
+    ).toLowerCase());
   return (row) =>
     keys.every((key) => (key === "flags" ? row.flags.includes(query.flags) : row[key] === query[key])) &&
     (!query.retried || (row.attempts > 1 && row.outcome !== "error")) &&

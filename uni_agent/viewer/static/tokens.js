@@ -6,16 +6,24 @@ import { changed, here } from "./links.js";
 const STRETCH = 500;
 const MAP_BINS = 160;
 const LEVELS = [
-  [0.9, "90% or more"],
-  [0.5, "50%"],
-  [0.1, "10%"],
-  [0.01, "1%"],
+  [0.9, "over 90%"],
+  [0.5, "50–90%"],
+  [0.1, "10–50%"],
+  [0.01, "1–10%"],
   [0, "under 1%"],
 ];
-const level = (logprob) => Math.max(0, LEVELS.findIndex(([least]) => Math.exp(logprob) >= least));
+const level = (logprob) =>
+  Math.max(
+    0,
+    LEVELS.findIndex(([least]) => Math.exp(logprob) >= least),
+  );
+const mean = (values) => (values.length ? values.reduce((sum, each) => sum + each) / values.length : null);
 
 export async function tokens(folder) {
-  const [file, names] = await Promise.all([folder.json("tokens.json"), folder.json("token_texts.json").catch(() => null)]);
+  const [file, names] = await Promise.all([
+    folder.json("tokens.json"),
+    folder.json("token_texts.json").catch(() => null),
+  ]);
   const all = file?.trajectories ?? [];
   if (!all.length) return h(".card", empty("No tokens were sampled."));
   const box = h(".page");
@@ -24,15 +32,24 @@ export async function tokens(folder) {
       history.replaceState(null, "", changed({ trajectory: at }));
       show(at);
     };
-    const choices = all.map((_, at) => h("button", { onclick: onclick(at), "aria-current": at === index }, `Trajectory ${at + 1}`));
-    fill(box, all.length > 1 && h("span.switch", choices), trajectory(all[index], names?.format_version === 1 ? names.texts : {}));
+    const choices = all.map((_, at) =>
+      h("button", { onclick: onclick(at), "aria-current": at === index }, `Trajectory ${at + 1}`),
+    );
+    fill(
+      box,
+      all.length > 1 && h("span.switch", choices),
+      trajectory(all[index], names?.format_version === 1 ? names.texts : {}),
+    );
   };
   const wanted = Number(here().query.trajectory);
   show(all[wanted] ? wanted : 0);
   return box;
 }
 
-function trajectory({ prompt_ids: prompt, response_ids: response, response_mask: mask, response_logprobs: logprobs }, texts) {
+function trajectory(
+  { prompt_ids: prompt, response_ids: response, response_mask: mask, response_logprobs: logprobs },
+  texts,
+) {
   const ids = prompt.concat(response);
   const logprob = (at) => (mask[at - prompt.length] ? logprobs[at - prompt.length] : null); // null if not sampled
   const label = (id) => texts[id] || `${id} `;
@@ -49,7 +66,12 @@ function trajectory({ prompt_ids: prompt, response_ids: response, response_mask:
     const at = Number(target.dataset.at);
     const origin = at < prompt.length ? "prompt" : `response[${at - prompt.length}] · mask ${mask[at - prompt.length]}`;
     const chance = logprob(at) != null && `logprob ${logprob(at).toFixed(4)} (${percent(Math.exp(logprob(at)))})`;
-    fill(readout, [texts[ids[at]] != null && JSON.stringify(texts[ids[at]]), `id ${ids[at]}`, origin, chance].filter(Boolean).join(" · "));
+    fill(
+      readout,
+      [texts[ids[at]] != null && JSON.stringify(texts[ids[at]]), `id ${ids[at]}`, origin, chance]
+        .filter(Boolean)
+        .join(" · "),
+    );
   });
 
   const sampled = logprobs.filter((_, at) => mask[at]);
@@ -58,7 +80,7 @@ function trajectory({ prompt_ids: prompt, response_ids: response, response_mask:
     fact("Prompt", count(prompt.length)),
     fact("Sampled (mask 1)", count(sampled.length)),
     fact("Given (mask 0)", count(response.length - sampled.length)),
-    fact("Mean logprob", sampled.length ? (sampled.reduce((sum, each) => sum + each) / sampled.length).toFixed(3) : "–"),
+    fact("Mean logprob", mean(sampled)?.toFixed(3) ?? "–"),
   );
   const key = h(
     ".token-key",
@@ -67,9 +89,9 @@ function trajectory({ prompt_ids: prompt, response_ids: response, response_mask:
     h("span.muted", "sampled, with a probability of"),
     LEVELS.map(([, text], at) => h(`span.token.p${at}`, text)),
   );
-  const jump = (at) => stream.scrollTo(0, stream.children[Math.floor(at / STRETCH)].offsetTop);
+  const jump = (at) => stream.scrollTo(0, [...stream.children].find((each) => each.end > at).offsetTop);
   const aside = Object.keys(texts).length ? "" : "shown as ids: the run has no token_texts.json";
-  return card("Tokens", aside, facts, map(ids.length, logprob, jump), key, stream, readout);
+  return card("Tokens", aside, facts, map(ids.length, logprob, jump), key, readout, stream);
 }
 
 function tokenStream(ids, label, token) {
@@ -79,32 +101,42 @@ function tokenStream(ids, label, token) {
       for (const { target, isIntersecting } of entries) {
         if (!isIntersecting) continue;
         observer.unobserve(target);
-        fill(target, Array.from({ length: Math.min(STRETCH, ids.length - target.start) }, (_, at) => token(target.start + at)));
+        fill(
+          target,
+          Array.from({ length: target.end - target.start }, (_, at) => token(target.start + at)),
+        );
       }
     },
     { root: stream, rootMargin: "300px" },
   );
-  for (let start = 0; start < ids.length; start += STRETCH) {
+  for (let start = 0, end; start < ids.length; start = end) {
+    end = Math.min(ids.length, start + STRETCH);
+    const latest = Math.min(ids.length, end + STRETCH);
+    while (end < latest && !label(ids[end - 1]).endsWith("\n")) end++; // a stretch starts a new line
     // Plain text until then: it holds the place, and the browser's search finds it.
-    const stretch = Object.assign(h("", ids.slice(start, start + STRETCH).map(label).join("")), { start });
+    const stretch = Object.assign(h("", ids.slice(start, end).map(label).join("")), { start, end });
     stream.append(stretch);
     observer.observe(stretch);
   }
   return stream;
 }
 
-/** The whole trajectory in one strip. A bar's height and colour show its least likely sampled token. */
+/** The whole trajectory in one strip. The taller a bar, the less likely its sampled tokens were. */
 function map(length, logprob, jump) {
   const width = Math.ceil(length / MAP_BINS);
-  const bins = [];
-  for (let start = 0; start < length; start += width) {
-    let least = null;
-    for (let at = start; at < Math.min(length, start + width); at++) {
-      if (logprob(at) != null) least = Math.min(least ?? 0, logprob(at));
-    }
-    const title = `From token ${count(start)}${least == null ? "" : `: lowest logprob ${least.toFixed(2)}`}`;
-    const bar = least == null ? h("span.masked") : h(`span.p${level(least)}`, { style: { height: `${Math.min(100, 25 - 12 * least)}%` } });
-    bins.push(h("", { title, onclick: () => jump(start) }, bar));
-  }
-  return h(".token-map", bins);
+  const means = Array.from({ length: Math.ceil(length / width) }, (_, bin) => {
+    const sampled = Array.from({ length: width }, (_, at) => logprob(bin * width + at)).filter((each) => each != null);
+    return mean(sampled);
+  });
+  const lowest = Math.min(-0.1, ...means);
+  const bar = (value, bin) => {
+    const title = `From token ${count(bin * width)}${value == null ? "" : `: mean logprob ${value.toFixed(2)}`}`;
+    const style = { height: `${15 + (85 * value) / lowest}%` };
+    return h(
+      "",
+      { title, onclick: () => jump(bin * width) },
+      value == null ? h("span.masked") : h(`span.p${level(value)}`, { style }),
+    );
+  };
+  return h(".token-map", means.map(bar));
 }

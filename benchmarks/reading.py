@@ -1,0 +1,65 @@
+"""Time and memory of report, compare and the viewer on large made-up runs. From the repository's root:
+
+python -m benchmarks.reading
+"""
+
+import contextlib
+import os
+import random
+import subprocess
+import tempfile
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+
+from tests.reading.journals import put, write_run
+from tests.support.parts import UNI_AGENT
+from tests.viewer.kit import chromium, viewing, write_tokens
+
+
+def write_runs(logs):
+    rng = random.Random(0)
+    for name, rows, n in (("a", 5000, 8), ("b", 5000, 8), ("rows", 10_000, 1), ("tokens", 1, 1)):
+        write_run(logs, name, {f"repo{at % 12}__task-{at}": rng.choices("RW", k=n) for at in range(rows)})
+    write_tokens(put(logs, "tokens", "repo0__task-0", "task.log", b"").parent, 100_000)
+
+
+def command(label, *words):
+    process = subprocess.Popen([*UNI_AGENT, *map(str, words)], stdout=subprocess.DEVNULL)
+    _, status, usage = os.wait4(process.pid, 0)
+    assert status == 0
+    print(f"{label}: {usage.ru_utime + usage.ru_stime:.2f} s of CPU, {usage.ru_maxrss / 1024:.0f} MiB")
+
+
+@contextlib.contextmanager
+def measured(label, page):
+    """The CPU time of the page's main thread, which other work on the machine changes little."""
+    session = page.context.new_cdp_session(page)
+    session.send("Performance.enable", {"timeDomain": "threadTicks"})
+    yield
+    metrics = {each["name"]: each["value"] for each in session.send("Performance.getMetrics")["metrics"]}
+    session.detach()
+    print(f"{label}: {metrics['TaskDuration']:.2f} s of the page's CPU")
+
+
+def main(logs):
+    with ProcessPoolExecutor(1) as pool:  # a child's peak memory starts at its parent's
+        pool.submit(write_runs, logs).result()
+    command("report, 5,000 tasks with n = 8", "report", "--log-dir", logs, "--run-id", "a")
+    command("compare, two of those", "compare", logs / "a.json", logs / "b.json")
+    with viewing(logs) as url, chromium() as browser:
+        page = browser.new_page()
+        page.goto(url)
+        with measured("opening a run of 10,000 rollouts", page):
+            page.goto(f"{url}#/run/rows")
+            page.wait_for_selector(".rollouts tbody tr")
+        with measured("searching them", page):
+            page.fill("input[type=search]", "task-12 wrong")
+            page.wait_for_selector(".pager a")
+        with measured("opening 100,000 tokens", page):
+            page.goto(f"{url}#/run/tokens/tokens@repo0__task-0.0?tab=tokens")
+            page.wait_for_selector(".tokens .token")
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as folder:
+        main(Path(folder))
