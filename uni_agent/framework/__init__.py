@@ -1,0 +1,1 @@
+"""All that imports verl. See docs/verl.md and docs/training.md."""

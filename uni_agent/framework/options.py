@@ -1,0 +1,61 @@
+"""The settings of `uni-agent run-verl`, and what can be refused without starting anything."""
+
+from __future__ import annotations
+
+import importlib.util
+from typing import Any, Self
+
+from pydantic import Field, model_validator
+
+from uni_agent.errors import BadInput
+from uni_agent.gateway.engines import engine_class
+from uni_agent.gateway.parsers import load_parser
+from uni_agent.runner.gateways.backend import ModelOptions
+from uni_agent.schema import Count
+
+GPU_ENGINES = ("vllm", "sglang")
+EXTRA = ("verl", "transfer_queue", "torch", "transformers", "fastapi", "uvicorn", "cachetools")
+
+
+class VerlOptions(ModelOptions):
+    served_model_name: str | None = None
+    tensor_parallel_size: Count = 4
+    nnodes: Count = 1
+    n_gpus_per_node: Count = 8
+    gpu_memory_utilization: float = Field(0.9, gt=0, le=1)
+    enable_rollout_routing_replay: bool = False
+    join_transfer_queue: bool = False
+
+    @property
+    def on_gpus(self) -> bool:
+        return self.engine in GPU_ENGINES
+
+    @property
+    def gpus(self) -> int:
+        return self.nnodes * self.n_gpus_per_node
+
+    @model_validator(mode="before")
+    @classmethod
+    def _model_is_the_path(cls, data: Any) -> Any:
+        """Here the variable MODEL, like --model, means the checkpoint."""
+        return {"model_path": data["model"], **data} if data.get("model") else data
+
+    @model_validator(mode="after")
+    def _replicas_fill_the_nodes(self) -> Self:
+        size, per_node = self.tensor_parallel_size, self.n_gpus_per_node
+        checked = self.on_gpus or "tensor_parallel_size" in self.model_fields_set
+        if checked and (self.gpus % size or max(size, per_node) % min(size, per_node)):
+            raise ValueError(
+                f"--tensor-parallel-size {size} does not divide the GPUs: --nnodes {self.nnodes} with "
+                f"--n-gpus-per-node {per_node}. Choose a divisor of {per_node}, or whole nodes that divide {self.gpus}."
+            )
+        return self
+
+
+def check_installed(options: VerlOptions) -> None:
+    load_parser(options.tool_parser)
+    engine_class(options.engine)
+    if absent := [name for name in EXTRA if not importlib.util.find_spec(name)]:
+        raise BadInput(f"run-verl needs {', '.join(absent)}. Install the extra: pip install 'uni-agent[verl]'.")
+    if options.enable_rollout_routing_replay and options.engine == "cpu":
+        raise BadInput("--engine cpu records no expert routing. Leave out --enable-rollout-routing-replay.")

@@ -1,0 +1,80 @@
+"""One rollout, from the runner into TransferQueue, with its framework.log."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import logging
+from dataclasses import dataclass
+
+from uni_agent.framework.transfer import Group, Writer
+from uni_agent.gateway import Trajectory
+from uni_agent.results import layout
+from uni_agent.results.recorder import log_line
+from uni_agent.runner.core import Runner
+from uni_agent.runner.item import Item, Result, SessionSource
+
+log = logging.getLogger("uni_agent.framework")
+
+
+@dataclass(frozen=True)
+class TaskRunner:
+    """One of the `agent_runners`, ready to work."""
+
+    runner: Runner
+    writer: Writer
+    longest_only: bool
+
+
+async def run_task(task_runner: TaskRunner, group: Group, item: Item, sessions: SessionSource) -> Result:
+    """Its trajectories are written as soon as it ends, and `group` counts it. A fault is returned, not raised."""
+    _note(
+        item, "rollout", f"{item.rollout_index} of prompt {group.uid}, partition {group.partition}, step {group.step}"
+    )
+    try:
+        result = await task_runner.runner.submit(item, sessions)
+        _note(
+            item,
+            "outcome",
+            f"{result.record.outcome}, reward {result.record.reward}, attempts {result.record.attempts}",
+        )
+        await _hand_over(task_runner, group, item, result)
+    except asyncio.CancelledError:
+        group.failed += 1
+        _note(item, "stopped", "the run was stopped")
+        raise
+    return result
+
+
+async def _hand_over(task_runner: TaskRunner, group: Group, item: Item, result: Result) -> None:
+    record = result.record
+    if not record.has_verdict:
+        group.failed += 1
+        return _note(item, "not written", f"an error has no reward: {record.error}")
+    trajectories = _select(result.tokens["trajectories"] if result.tokens else [], task_runner.longest_only)
+    if not trajectories:
+        return _note(item, "not written", f"no token was sampled; the agent stopped with {record.stop_reason}")
+    try:
+        score = await task_runner.writer.write(group, record, trajectories)
+    except Exception as error:  # noqa: BLE001 - TransferQueue and a user's reward function raise what they like
+        group.failed += 1
+        problem = f"scoring or writing it failed: {type(error).__name__}: {error}"
+        log.error("%s is not in TransferQueue: %s", item.log_id, problem)
+        return _note(item, "not written", problem)
+    group.written += 1
+    keys = ", ".join(group.key(item.rollout_index, index) for index in range(len(trajectories)))
+    by = "verl's reward loop" if task_runner.writer.judged else "the task"
+    return _note(item, "written", f"{keys}, with the score {score} from {by}")
+
+
+def _select(trajectories: list[Trajectory], longest_only: bool) -> list[Trajectory]:
+    sampled = [each for each in trajectories if any(each["response_mask"])]
+    return sorted(sampled, key=lambda each: sum(each["response_mask"]))[-1:] if longest_only else sampled
+
+
+def _note(item: Item, event: str, text: str) -> None:
+    if item.folder:
+        with contextlib.suppress(OSError):  # a full disk is the attempt's to report
+            item.folder.mkdir(parents=True, exist_ok=True)
+            with open(item.folder / layout.FRAMEWORK_LOG, "ab") as file:
+                file.write(log_line(event, text))
