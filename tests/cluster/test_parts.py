@@ -1,0 +1,76 @@
+"""What can be shown without starting Ray."""
+
+import subprocess
+import sys
+import time
+import venv
+
+import pytest
+import yaml
+
+from tests.support.parts import ROOT
+from tests.support.runs import Workspace
+from uni_agent.errors import BadInput
+from uni_agent.model import Endpoint
+from uni_agent.runner.cluster import JOB_CONFIG, connect, mirror
+from uni_agent.runner.cluster.gates import SharedPool
+from uni_agent.sandbox import container
+
+
+@pytest.mark.slow
+def test_no_workers_means_no_ray_even_in_a_job_with_placeholders(tmp_path):
+    shipped = yaml.safe_load((ROOT / "examples/quickstart/inference/runtime_env.yaml").read_text())["env_vars"]
+    assert sum(value.startswith("<") for value in shipped.values()) == 6
+    config = {"name": "command", "agent": {"name": "oracle"}}
+    space = Workspace(tmp_path, config=config, env={**shipped, JOB_CONFIG: "{}"})
+    run = space.run("--workers", 0, command=[sys.executable, "-X", "importtime", "-m", "uni_agent", "run"])
+    imported = {line.rpartition("|")[2].strip() for line in run.err.splitlines()}
+    assert run.outcomes == ["resolved"] and "aiohttp" in imported and "ray" not in imported
+
+
+def test_the_example_script_names_every_missing_dependency(tmp_path):
+    venv.create(tmp_path, symlinks=True)
+    command = [tmp_path / "bin/python", "-E", ROOT / "examples/inference/parallel_infer_api.py"]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 2 and "Traceback" not in done.stderr
+    assert "`pip install aiohttp orjson pyarrow pydantic pyyaml rich uvloop`" in done.stderr
+
+
+@pytest.mark.parametrize(("address", "words"), [("127.0.0.1:0", "no Ray answers"), ("http://h:8265", "ray job submit")])
+def test_an_address_that_cannot_be_joined_is_bad_input(monkeypatch, address, words):
+    monkeypatch.setenv("RAY_ADDRESS", address)
+    with pytest.raises(BadInput, match=words):
+        connect._address()
+
+
+def test_workers_pass_on_what_they_met_and_nothing_echoes():
+    endpoint, woken = Endpoint("http://model/v1"), []
+    first, second = SharedPool(600, lambda: woken.append(1)), SharedPool(600, lambda: woken.append(2))
+    first.proven = True
+    first.gate(endpoint).throttle(1000)
+    first.gate(endpoint).back_since = before = time.monotonic()
+    second.hear(first.tell())
+    assert second.proven and second.gate(endpoint).closed_for > 0 and second.gate(endpoint).back_since >= before
+    assert woken == [1] and not first.tell() and not second.tell()
+
+
+def test_a_mirror_adds_to_logs_and_replaces_other_files(tmp_path):
+    (tmp_path / "task.log").write_text("graded before\n")
+    remote = mirror.Mirror("one", "uni-agent-test.")
+    (folder := remote.log_dir / "one").mkdir()
+    for text, last in (("a longer first", False), ("second", False), ("end", True)):
+        with (folder / "task.log").open("a") as log:
+            log.write(text + "\n")
+        (folder / "trajectory.json").write_text(text)
+        mirror.apply(tmp_path, remote.changes(last=last))
+    remote.remove()
+    files = {path.name: path.read_text() for path in tmp_path.iterdir()}
+    assert files == {"task.log": "graded before\na longer first\nsecond\nend\n", "trajectory.json": "end"}
+    assert not remote.log_dir.exists()
+
+
+def test_a_sweep_spares_the_sandboxes_of_workers_on_other_machines():
+    dead, live = ({container.RUN: "run", container.OWNER: f"elsewhere-{pid}-1"} for pid in (1, 2))
+    with container.only_of("elsewhere-1-1"):
+        assert container.is_leftover(dead, "run") and not container.is_leftover(live, "run")
+    assert container.is_leftover(live, "run")
