@@ -49,7 +49,8 @@ def main(args: argparse.Namespace) -> int:
         status = drive(backend, args.argv, list_rollouts=True)
     if log_dir := backend.options.log_folder:
         program = "uni-agent" if shutil.which("uni-agent") else str(Path(sys.executable).with_name("uni-agent"))
-        print(f"\nOpen this run in your browser:\n  {shlex.join([program, 'view', '--log-dir', str(log_dir)])}")
+        view = [program, "view", "--log-dir", str(log_dir), "--run-id", backend.options.run_id]
+        print(f"\nOpen this run in your browser:\n  {shlex.join(view)}")
     return status
 
 

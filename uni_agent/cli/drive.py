@@ -10,7 +10,7 @@ import signal
 import sys
 from collections.abc import Sequence
 
-from uni_agent.results.result import summary
+from uni_agent.results.result import printable, summary
 from uni_agent.runner.api import new_loop
 from uni_agent.runner.backend import Backend
 from uni_agent.runner.launch import Launch
@@ -30,12 +30,11 @@ def drive(backend: Backend, argv: Sequence[str], *, id_flag: str = "--run-id", l
     if options.result_path:
         say(f"Result: {options.result_path}")
     if result["stopped"]:
-        say("Stopped: " + "".join(char if char.isprintable() else " " for char in result["stopped"]))
+        say("Stopped: " + printable(result["stopped"]))
     unfinished = not result["complete"] or result["counts"]["error"] or result["stopped"]
     if unfinished and options.log_folder:
-        say(
-            f"To run what has no verdict yet:\n  {resume_command(argv, id_flag, options.run_id, str(options.log_folder))}"
-        )
+        command = resume_command(argv, id_flag, options.run_id, str(options.log_folder))
+        say(f"To run what has no verdict yet:\n  {command}")
     return 130 if interrupted else int(bool(unfinished))
 
 

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TextIO
 
 from uni_agent.errors import BadInput
+from uni_agent.results.result import printable
 
 
 def add_log_dir(parser: argparse.ArgumentParser) -> None:
@@ -32,10 +33,6 @@ def show(lines: Iterable[str], file: TextIO | None = None) -> None:
     text = "".join(printable(line) + "\n" for line in lines)
     file.write(text.encode(file.encoding or "utf-8", "backslashreplace").decode(file.encoding or "utf-8"))
     file.flush()
-
-
-def printable(text: str) -> str:
-    return text if text.isprintable() else "".join(char if char.isprintable() else " " for char in text)
 
 
 def cut(text: str, most: int) -> str:

@@ -69,16 +69,20 @@ def write_result(result: dict[str, Any], path: Path) -> None:
 def summary(result: dict[str, Any]) -> str:
     total = len(result["rollouts"])
     lines = [f"Run {result['run_id']}: {total} rollouts of {result['num_prompts']} tasks"]
-    lines += [f"  {name.replace('_', ' '):14}{count:>6}" for name, count in result["counts"].items()]
+    lines += [f"  {name.replace('_', ' '):17}{count:>6}" for name, count in result["counts"].items()]
     low, high = result["ci95"]
-    lines.append(f"  {'resolve rate':14}{result['resolve_rate']:>6.1%}  (95% interval {low:.1%} to {high:.1%})")
+    lines.append(f"  {'resolve rate':17}{result['resolve_rate']:>6.1%}  (95% interval {low:.1%} to {high:.1%})")
     if result["resolve_rate_graded"] is not None and result["num_scored_sessions"] < total:
-        lines.append(f"  {'of those graded':14}{result['resolve_rate_graded']:>6.1%}")
+        lines.append(f"  {'of those graded':17}{result['resolve_rate_graded']:>6.1%}")
     errors: dict[str, list[str]] = {}
     for rollout in result["rollouts"]:
         if rollout["error"]:
             errors.setdefault(rollout["error_kind"], []).append(rollout["error"])
     for kind, messages in errors.items():
-        first = "".join(char if char.isprintable() else " " for char in messages[0][:400])
-        lines.append(f"{len(messages)} x {kind}, such as: {first}")
+        lines.append(f"{len(messages)} x {kind}, such as: {printable(messages[0][:400])}")
     return "\n".join(lines)
+
+
+def printable(text: str) -> str:
+    """One line that a terminal shows and does not act on."""
+    return text if text.isprintable() else "".join(char if char.isprintable() else " " for char in text)

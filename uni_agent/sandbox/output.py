@@ -30,7 +30,8 @@ class HeadTail:
             return bytes(self._kept)
         self._trim()
         head = self._limit // 2
-        return b"%b\n[... %d bytes left out ...]\n%b" % (self._kept[:head], self.total - self._limit, self._kept[head:])
+        note = b"\n[... %d bytes left out ...]\n" % (self.total - self._limit)
+        return bytes(self._kept[:head] + note + self._kept[head:])
 
 
 def clip(text: str, limit: int) -> str:
