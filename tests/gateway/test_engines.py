@@ -2,7 +2,7 @@ import asyncio
 
 import pytest
 
-from tests.gateway.rig import ROUTES, ask, rig, user
+from tests.gateway.rig import LS, ROUTES, TOOLS, ask, rig, user
 from tests.support import qwen
 from tests.support.engine import Reply, ScriptedEngine, assert_exact
 from uni_agent.gateway import Admin, Engine, Gateway, Output, SessionOptions, Settings
@@ -13,7 +13,7 @@ both = pytest.mark.parametrize("engine", ["vllm", "sglang"])
 @both
 async def test_a_fault_is_never_an_answer(engine):
     faults = [Reply("Half.", finish=finish) for finish in ("abort", "die")] + [Reply("Boom.", status=500)]
-    faults += [Reply("Half an answer.", logprobs=logprobs) for logprobs in ("none", "fewer")]
+    faults += [Reply("Half an answer.", logprobs=logprobs) for logprobs in ("none", "fewer", "floor")]
     async with rig(engine=engine) as r:
         for fault in [each for each in faults if each.finish != "die"]:
             r.engine.script = lambda prompt, fault=fault: fault
@@ -26,6 +26,42 @@ async def test_a_fault_is_never_an_answer(engine):
                 assert response.status >= 500 or '"error":{' in text
                 assert not any(end in text for end in ("[DONE]", "message_stop", "response.completed"))
         assert r.finalize() == []
+
+
+async def test_a_call_is_not_sent_before_its_reply_has_ended():
+    gate = asyncio.Event()
+    async with rig([Reply(f"So.{LS}" + " more" * 200, finish="abort", gate=gate, gate_at=150)], keep_alive=0.05) as r:
+        response = await r.post("chat/completions", ask("chat", stream=True, tools=TOOLS))
+        sent = await response.content.readuntil(b'"content":"S') + await response.content.readuntil(b"keep-alive")
+        gate.set()
+        sent += await response.content.read()
+    assert b"aborted" in sent and b"tool_calls" not in sent
+
+
+@pytest.mark.parametrize("stream", [False, True])
+async def test_sglang_with_less_room_than_it_lists_is_no_overflow(stream):
+    async with rig(lambda prompt: "Hi.", engine="sglang") as r:
+        r.engine.capacity = 100
+        await r.call("responses", ask("responses", stream=stream))
+        refusal = await r.call("responses", ask("responses", "word " * 100, stream=stream), 400)
+        assert_exact(*r.finalize(), r.engine.records)
+    assert refusal["error"]["code"] == "context_length_exceeded"
+
+
+async def test_sglangs_nan_is_no_answer_and_a_full_queue_is_routed_around():
+    async with rig([Reply("Half", finish={"type": "stop", "matched": "NaN happened"})], engine="sglang") as r:
+        assert "NaN happened" in str(await r.call("messages", ask("messages"), 502))
+    full = Reply(finish={"type": "abort", "status_code": 503, "message": "The request queue is full."})
+    script = iter([full, "Hi."])
+    async with ScriptedEngine(lambda _: next(script)) as a, ScriptedEngine(lambda _: next(script)) as b:
+        async with rig(engine="sglang", engine_urls=[a.url, b.url]) as r:
+            assert "message_stop" in await r.call("messages", ask("messages", stream=True))
+        assert len(a.records) == len(b.records) == 1
+
+
+async def test_a_temperature_that_vllm_refuses_is_the_clients_fault():
+    async with rig() as r:
+        assert "from 0 to 2" in str(await r.call("responses", ask("responses", temperature=3), 400))
 
 
 async def test_sglangs_incremental_stream():

@@ -47,6 +47,20 @@ async def test_bodies_have_limits_and_images_are_refused():
         assert "cut \ufffd 🌍" in r.text(r.engine.records[0].prompt)
 
 
+async def test_an_image_in_a_tools_result_becomes_a_note():
+    result = {"type": "tool_result", "content": [{"type": "image"}]}
+    bodies = [
+        {"messages": [user("Go."), {"role": "tool", "content": [{"type": "image_url"}]}]},
+        {"messages": [user("Go."), user([result, {"type": "document"}])]},
+        {"input": [user("Go."), {"type": "function_call_output", "output": [{"type": "input_image"}]}]},
+    ]
+    async with rig(lambda prompt: "Hi.") as r:
+        for route, body in zip(ROUTES, bodies, strict=True):
+            await r.call(route, body)
+            assert "[An image was left out" in r.text(r.engine.records[-1].prompt)
+    assert "[An attachment was left out" in r.text(r.engine.records[1].prompt)
+
+
 async def test_an_abandoned_session_expires(caplog):
     async with rig(session_ttl=0.02) as r, Admin(r.gateway.url, r.gateway.settings.admin_key) as admin:
         await until(lambda: "expired" in caplog.text)
@@ -84,6 +98,16 @@ def test_a_template_is_proven_at_start_up(tmp_path, source, reason):
             validate(Settings(str(tmp_path)), engine=False)
     else:
         assert "ignores tools" in validate(Settings(str(tmp_path)), engine=False)[0]
+
+
+@pytest.mark.parametrize("listed", [[1], {"x": {}}, {"1": {}}, {"1": {"content": 5}}])
+def test_malformed_added_tokens_are_bad_input(tmp_path, listed):
+    from tokenizers import Tokenizer, models
+
+    Tokenizer(models.BPE()).save(str(tmp_path / "tokenizer.json"))
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps({"chat_template": LOOP, "added_tokens_decoder": listed}))
+    with pytest.raises(BadInput, match="'added_tokens_decoder' is malformed"):
+        validate(Settings(str(tmp_path)), engine=False)
 
 
 def spots(value):

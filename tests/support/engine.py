@@ -36,9 +36,9 @@ SGLANG_KEYS = {
 @dataclass
 class Reply:
     text: str = ""
-    finish: str = "stop"  # or "abort", or "die" to drop the connection after the tokens
+    finish: str | dict = "stop"  # or "abort", "die" to drop the connection after the tokens, or SGLang's finish_reason
     status: int = 200  # any other is answered at once, with `text` as the message
-    logprobs: str = "all"  # or "none", or "fewer"
+    logprobs: str = "all"  # or "none", "fewer", or "floor" for vLLM's form of minus infinity
     gate: asyncio.Event | None = None  # it waits for this ...
     gate_at: int = 0  # ... after so many tokens
     ids: list[int] | None = None  # these very tokens, in place of `text` and a stop token
@@ -86,6 +86,7 @@ class ScriptedEngine:
         self.port = port
         self.max_model_len = max_model_len
         self.incremental = incremental  # SGLang's --incremental-streaming-output
+        self.capacity = max_model_len  # SGLang's true limit, which a small KV cache puts below the one that it lists
         self.records = []
         self.aborted = []  # the ids given to SGLang's /abort_request
         self._log = log
@@ -136,6 +137,8 @@ class ScriptedEngine:
         record = Record(body.pop("prompt"), body)
         if body.get("model", "scripted") != "scripted":
             return _error(404, "The model does not exist.")
+        if body.get("temperature", 1) > 2:
+            return _error(400, "temperature must be in [0, 2].")
 
         def event(start, end, finish, logprobs):
             choice = {"index": 0, "text": "", "finish_reason": finish, "logprobs": None}
@@ -152,10 +155,20 @@ class ScriptedEngine:
         record, sampling = Record(body.pop("input_ids"), body), body["sampling_params"]
         if unknown := set(sampling) - SGLANG_KEYS:
             return _error(400, f"Unexpected keyword arguments: {unknown}")
+        if len(record.prompt) + sampling.get("max_new_tokens", 128) > self.capacity:
+            message = (
+                f"This model's maximum context length is {self.capacity} tokens on this server. "
+                f"{len(record.prompt)} tokens from the input messages and more for the completion."
+            )
+            if not body.get("stream"):
+                return _error(400, message)
+            data = b"data: %b\n\ndata: [DONE]\n\n" % _error(400, message).body
+            return web.Response(body=data, content_type="text/event-stream")
 
         def event(start, end, finish, logprobs):
             start = start if self.incremental else 0
-            meta = {"id": body.get("rid"), "finish_reason": finish and {"type": finish}, "completion_tokens": end}
+            reason = {"type": finish} if isinstance(finish, str) else finish
+            meta = {"id": body.get("rid"), "finish_reason": reason, "completion_tokens": end}
             if body.get("return_logprob") and logprobs is not None:
                 pairs = zip(logprobs[start:end], record.sampled[start:end], strict=False)
                 meta["output_token_logprobs"] = [[logprob, token, None] for logprob, token in pairs]
@@ -195,8 +208,9 @@ class ScriptedEngine:
         return response
 
     async def _send(self, request, record, reply, finish, event):
-        logprobs = {"all": record.logprobs, "none": None, "fewer": record.logprobs[:-1]}[reply.logprobs]
         total = len(record.sampled)
+        faulty = {"none": None, "fewer": record.logprobs[:-1], "floor": [-9999.0] * total}
+        logprobs = record.logprobs if reply.logprobs == "all" else faulty[reply.logprobs]
         if not record.params.get("stream"):
             if reply.gate:
                 await reply.gate.wait()

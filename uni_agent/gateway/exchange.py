@@ -19,6 +19,7 @@ from uni_agent.gateway.settings import Settings, load_template
 from uni_agent.gateway.vocabulary import Decoder
 
 _INLINE_CHARACTERS = 16_000  # longer text is tokenized off the event loop
+_NO_CHANCE = -9999.0  # how vLLM writes a logprob of minus infinity
 _DEFAULT_CONTEXT = 32_768  # where neither the flags, the engine nor the checkpoint state one
 
 
@@ -58,7 +59,7 @@ class _Sample:
             self.logprobs.extend(output.logprobs)
         except (TypeError, OverflowError) as error:
             raise EngineError(f"The engine's token ids or logprobs are not usable numbers: {error}.") from error
-        if not math.isfinite(sum(output.logprobs)):
+        if not math.isfinite(sum(output.logprobs)) or _NO_CHANCE in output.logprobs:
             raise EngineError("The engine gave a logprob that is not finite.")
         steps = (output.min_global_steps, output.max_global_steps, *(self.steps or ()))
         if known := [int(step) for step in steps if step is not None]:
@@ -126,7 +127,9 @@ class Exchange:
                 parent.askers -= 1
 
     async def events(self) -> AsyncGenerator[list[Event], None]:
-        """The reply, as it is sampled. Closing this aborts the generation. Afterwards `ending` is set."""
+        """The reply, as it is sampled. Closing this aborts the generation. Afterwards `ending` is set.
+
+        Calls, and what follows them, wait for the end: clients run a call at once, even if the reply then fails."""
         model, request = self._model, self._request
         limit, max_tokens = self._room()
         generation = Generation(
@@ -139,16 +142,20 @@ class Exchange:
         )
         reader = Reader(model.parser, request.tools if request.may_call else [], self._thinking, request.stop)
         decoder = Decoder(model.template.vocabulary)
+        held: list[Event] = []
         try:
             async with contextlib.aclosing(model.engine.generate(generation)) as outputs:
                 async for output in outputs:
-                    if events := self._read(output, reader, decoder):
-                        yield self._note(events)
+                    ready: list[Event] = []
+                    for event in self._read(output, reader, decoder):
+                        (held if held or isinstance(event, Call) else ready).append(event)
+                    if ready:
+                        yield self._note(ready)
                     if reader.stop_text is not None:
                         break
         except Overflow as error:
             raise TooLong(self.prompt_tokens, limit) from error
-        yield self._end(reader, decoder)
+        yield self._end(held, reader, decoder)
 
     def _read(self, output: Output, reader: Reader, decoder: Decoder) -> list[Event]:
         sample, stop_ids = self._sample, self._model.template.stop_ids
@@ -166,13 +173,13 @@ class Exchange:
         del sample.ids[done:], sample.logprobs[done:]
         return events
 
-    def _end(self, reader: Reader, decoder: Decoder) -> list[Event]:
+    def _end(self, held: list[Event], reader: Reader, decoder: Decoder) -> list[Event]:
         sample = self._sample
         finish = sample.last and sample.last.finish
         if not sample.ids or not (finish or reader.stop_text):
             raise EngineError("The engine stopped before it had finished a reply.")
         cut = finish == "length" and sample.ids[-1] not in self._model.template.stop_ids
-        events = self._note(reader.feed(decoder.flush()) + reader.finish(cut))
+        events = self._note(held + reader.feed(decoder.flush()) + reader.finish(cut))
         called = any(isinstance(event, Call) for event in self._said)
         self.ending = Ending(
             reason="length" if cut and not reader.stop_text else "calls" if called else "stop",

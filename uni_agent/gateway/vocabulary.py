@@ -104,10 +104,14 @@ def _load(checkpoint: Checkpoint) -> Any:
     # As in transformers, tokenizer_config.json may add tokens that tokenizer.json lacks.
     known = {token.content for token in tokenizer.get_added_tokens_decoder().values()}
     listed = checkpoint.tokenizer_config.get("added_tokens_decoder") or {}
-    for _, token in sorted(listed.items(), key=lambda item: int(item[0])):
-        if token["content"] not in known:
-            flags = {flag: token[flag] for flag in _ADDED_FLAGS if flag in token}
-            tokenizer.add_tokens([AddedToken(token["content"], **flags)])
+    try:
+        for _, token in sorted(listed.items(), key=lambda item: int(item[0])):
+            if token["content"] not in known:
+                flags = {flag: token[flag] for flag in _ADDED_FLAGS if flag in token}
+                tokenizer.add_tokens([AddedToken(token["content"], **flags)])
+    except (AttributeError, LookupError, TypeError, ValueError) as error:
+        file = checkpoint.tokenizer_file.with_name("tokenizer_config.json")
+        raise BadInput(f"{file}: 'added_tokens_decoder' is malformed. Download the checkpoint again.") from error
     return tokenizer
 
 

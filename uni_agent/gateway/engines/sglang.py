@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
+import re
 import secrets
 from collections.abc import AsyncGenerator
 from typing import Any
@@ -10,9 +12,29 @@ from typing import Any
 from uni_agent.gateway.engines import EngineError, Generation, Output, Overflow
 from uni_agent.gateway.engines.replicas import HttpEngine, Replica, Unwell, failure
 
+_ASKED_TOO_MUCH = re.compile(r"context length (?:is|of) (\d+) tokens.*?(\d+) tokens from the input")
+
 
 class SglangEngine(HttpEngine):
     async def generate_on(self, replica: Replica, generation: Generation) -> AsyncGenerator[Output, None]:
+        """A small KV cache or speculative decoding leaves less room than the server lists. Only its refusal tells."""
+        try:
+            async with contextlib.aclosing(self._generate(replica, generation)) as outputs:
+                async for output in outputs:
+                    yield output
+            return
+        except Overflow as error:
+            said = _ASKED_TOO_MUCH.search(str(error))
+            if not said:
+                raise
+        smaller = dataclasses.replace(
+            generation, max_tokens=min(generation.max_tokens, int(said[1]) - int(said[2]) - 1)
+        )
+        async with contextlib.aclosing(self._generate(replica, smaller)) as outputs:
+            async for output in outputs:
+                yield output
+
+    async def _generate(self, replica: Replica, generation: Generation) -> AsyncGenerator[Output, None]:
         rid = secrets.token_hex(16)
         sampling = _sampling(replica, generation)
         fields = {"rid": rid, "sampling_params": sampling, "return_logprob": True, "stream": generation.stream}
@@ -51,10 +73,11 @@ def _read(event: Any, sampled: list[int]) -> Output:
     meta = event["meta_info"]
     reason = meta.get("finish_reason") or {}
     if reason and reason["type"] not in ("stop", "length"):
-        refused = failure(400, str(reason.get("message")))
-        if isinstance(refused, Overflow):
-            raise refused
+        if status := reason.get("status_code"):  # a stream's form of an HTTP error, such as a full queue
+            raise failure(status, str(reason.get("message")))
         return Output([], [], "abort")
+    if isinstance(reason.get("matched"), str):  # we give it no stop text: this is "NaN happened", with a made-up token
+        raise EngineError(f"The engine's sampling failed: {reason['matched'][:100]}")
     ids, triples = event["output_ids"], meta.get("output_token_logprobs") or []
     total = meta.get("completion_tokens")
     if total is None:

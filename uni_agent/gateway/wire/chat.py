@@ -91,7 +91,7 @@ def _messages(body: Json) -> list[Message]:
     for message in read.objects(body, "messages"):
         role, text = message.get("role"), message.get("content")
         if type(text) is not str:
-            text = "".join(read.texts(message, "content"))
+            text = "".join((read.result_texts if role == "tool" else read.texts)(message, "content"))
         if role == "tool":
             messages.append(Message("tool", text, call_id=read.optional(message, "tool_call_id", str, "")))
         elif role == "assistant":

@@ -10,7 +10,7 @@ T = TypeVar("T")
 
 # The type, and the lowest and highest value.
 SAMPLING: dict[str, tuple[type, float, float]] = {
-    "temperature": (float, 0, 100),
+    "temperature": (float, 0, 2),
     "top_p": (float, 0, 1),
     "top_k": (int, -1, 2**31),
     "min_p": (float, 0, 1),
@@ -91,6 +91,19 @@ def texts(body: Json, key: str) -> list[str]:
     """Content that is a string, a list of text parts, or absent."""
     value = body.get(key)
     return [value] if isinstance(value, str) else [part_text(part) for part in objects(body, key)]
+
+
+def result_texts(body: Json, key: str) -> list[str]:
+    """A tool's result. The agent chose to call the tool, so what is not text becomes a note and not a refusal."""
+    value = body.get(key)
+    return [value] if isinstance(value, str) else [result_text(part) for part in objects(body, key)]
+
+
+def result_text(part: Json) -> str:
+    kind = required(part, "type", str)
+    if kind in _TEXT_PARTS:
+        return part_text(part)
+    return f"[{'An image' if 'image' in kind else 'An attachment'} was left out: this model reads only text.]"
 
 
 def said(role: str, parts: list[str]) -> list[Message]:

@@ -125,13 +125,14 @@ def _messages(body: Json) -> list[Message]:
         if role == "assistant":
             _add_to_reply(read.reply_at_end(messages), blocks)
             continue
-        texts = []
+        texts, as_text = [], read.part_text
         for block in blocks:
             if block.get("type") == "tool_result":
-                text = "\n".join(read.texts(block, "content"))
+                as_text = read.result_text  # Claude Code puts a file that its tool has read after the result
+                text = "\n".join(read.result_texts(block, "content"))
                 messages.append(Message("tool", text, call_id=read.optional(block, "tool_use_id", str, "")))
             else:
-                texts.append(read.part_text(block))
+                texts.append(as_text(block))
         if texts or not blocks:
             messages += read.said(role, texts)
     return messages

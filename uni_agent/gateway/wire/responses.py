@@ -176,10 +176,12 @@ def _messages(body: Json) -> list[Message]:
             reply = read.reply_at_end(messages)
             reply.calls = [*reply.calls, _call(item)]
         elif kind in ("function_call_output", "custom_tool_call_output"):
-            text = "\n".join(read.texts(item, "output"))
+            text = "\n".join(read.result_texts(item, "output"))
             messages.append(Message("tool", text, call_id=read.optional(item, "call_id", str, "")))
         else:
             raise Refusal(f"An 'input' item of type '{kind[:100]}' is not supported. Send messages and function calls.")
+    if len(messages) > 1 and messages[-1].reasoning and not (messages[-1].text or messages[-1].calls):
+        messages.pop()  # Codex keeps the reasoning of a reply that broke off, and asks again
     return messages
 
 
