@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 import uni_agent
+from tests.support.cluster import offline
 from tests.support.engine import Reply, ScriptedEngine, assert_exact, by_turn
 from tests.support.qwen import call_text, checkpoint, load_tokenizer
 from tests.support.runs import Workspace, command_row
@@ -121,6 +122,25 @@ async def test_an_engine_outage_holds_the_run_back_and_costs_no_attempt(tmp_path
         run = await asyncio.to_thread(space.finish, process)
     assert (run.outcomes, run.result["rollouts"][0]["attempts"]) == (["resolved"], 1)
     assert_exact(only_trajectory(run), first.records + second.records)
+
+
+@pytest.mark.slow
+def test_ray_workers_get_sessions_too(tmp_path):
+    space = Workspace(tmp_path, [command_row("a"), command_row("b")])
+
+    async def run_on_ray(network):
+        space.env |= network.env
+        async with ScriptedEngine(SOLVE) as engine:
+            process = space.start(*gateway_flags(engine), "--workers", 2)
+            return await asyncio.to_thread(space.finish, process), engine.records
+
+    with offline() as network:
+        run, records = asyncio.run(run_on_ray(network))
+    assert run.outcomes == ["resolved"] * 2 and "Ray: 2 workers" in run.err
+    assert_exact(
+        only_trajectory(run, 1), [each for each in records if "Task b." in load_tokenizer().decode(each.prompt)]
+    )
+    assert read(run, "token_texts.json")["texts"]
 
 
 @pytest.mark.slow

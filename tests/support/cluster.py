@@ -32,7 +32,8 @@ class Network:
         self.folder = Path(tempfile.mkdtemp(prefix="ray-", dir="/tmp"))  # short, for the paths of sockets
         # Without this file, the dashboard of `ray start` asks cloud metadata addresses who it is.
         (self.folder / "ray_bootstrap_config.yaml").write_text("{}")
-        (self.folder / ".ray").mkdir()
+        (self.folder / ".ray").mkdir(0o700)
+        (self.folder / ".ray/auth_token").touch(0o600)
         (self.folder / ".ray/auth_token").write_text(os.urandom(32).hex())  # as `ray get-auth-token --generate` does
         self.env = {"HOME": str(self.folder), "RAY_TMPDIR": str(self.folder), "RAY_USAGE_STATS_ENABLED": "0"}
         self.env |= {"PYTHONDONTWRITEBYTECODE": "", "RAY_ADDRESS": ""}
