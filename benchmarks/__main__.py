@@ -1,4 +1,4 @@
-"""The four speed targets, beside mini-swe-agent and Inspect AI in the same run. Use a machine that is otherwise idle."""
+"""The four speed targets, beside mini-swe-agent and Inspect AI in the same run. Use an idle machine."""
 
 import argparse
 import os

@@ -22,7 +22,7 @@ class _Loader(yaml.SafeLoader):
     pass
 
 
-_Loader.add_constructor("tag:yaml.org,2002:timestamp", yaml.SafeLoader.construct_yaml_str)
+_Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda loader, node: loader.construct_yaml_str(node))
 
 
 def read_yaml(path: str | Path) -> Any:

@@ -1,4 +1,4 @@
-"""The real parts that tests stand on. Each is fetched once into a cache; a missing one fails in CI and skips elsewhere."""
+"""The real parts that tests stand on, each fetched once into a cache. A missing one fails in CI and skips elsewhere."""
 
 import contextlib
 import fcntl

@@ -145,7 +145,7 @@ class _Rollout:
     async def _run_agent(self, sandbox: Sandbox, endpoint: Endpoint | None) -> str:
         config, clock = self.config, Clock()
         link = ModelLink(self.pool, endpoint, config.agent.model, clock, self.recorder.log) if endpoint else None
-        self.recorder.keep_secret(endpoint and endpoint.api_key)
+        self.recorder.keep_secret(endpoint.api_key if endpoint else None)
         for message in config.messages:
             self.recorder.message(message["role"], message.get("content"))
         episode = Episode(sandbox, config.messages, config.raw_prompt, link, self.recorder, self.task.solve)
