@@ -22,7 +22,7 @@ class _Loader(yaml.SafeLoader):
     pass
 
 
-_Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda loader, node: loader.construct_yaml_str(node))
+_Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda _, node: node.value)
 
 
 def read_yaml(path: str | Path) -> Any:
