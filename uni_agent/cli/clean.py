@@ -73,6 +73,7 @@ def _labels(args: argparse.Namespace) -> Iterator[list[str | None]]:
     """The runs to clean up after, each claimed meanwhile so that nobody resumes it. None is any dead process's."""
     from uni_agent.results import layout
     from uni_agent.results.claim import Claim, is_live
+    from uni_agent.results.journal import read_run
 
     if args.run_id is None and args.log_dir is None:
         yield [None]
@@ -90,7 +91,7 @@ def _labels(args: argparse.Namespace) -> Iterator[list[str | None]]:
                 claims.enter_context(Claim(folder, run))
         except OSError as error:
             raise BadInput(f"cannot claim the runs in {folder}: {error}. Clean as the user who ran them.") from None
-        yield [layout.run_label(folder, run) for run in runs]
+        yield [layout.salted(layout.run_label(folder, run), read_run(folder, run).salt) for run in runs]
 
 
 async def _clean(places: list[tuple[str, ProviderConfig]], labels: list[str | None], named: bool) -> int:

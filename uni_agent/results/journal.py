@@ -37,6 +37,7 @@ class Run:
     records: dict[tuple[str, int], Record] = field(default_factory=dict)
     started_at: float | None = None  # of the first launch
     stopped: str | None = None  # why the last launch ended early
+    salt: str = field(default_factory=lambda: os.urandom(8).hex())  # part of its sandboxes' label
     read_up_to: int = 0  # in the journal, so that a running run is read in steps
 
     def rollouts(self) -> Iterator[Record]:
@@ -52,6 +53,7 @@ class Run:
             self.rows = [PlannedRow(*row) for row in entry["rows"]]
             self.n, self.about, self.stopped = entry["n"], entry["about"], None
             self.started_at = self.started_at or entry["time"]
+            self.salt = entry.get("salt", "")
         elif entry["type"] == "record":
             record = Record.from_json(entry)
             if not (earlier := self.records.get(record.key)) or not earlier.has_verdict:

@@ -68,6 +68,11 @@ def run_label(log_dir: Path | None, run_id: str) -> str:
     return f"{run_id[:50]}-{_digest(f'{place}/{run_id}')}"
 
 
+def salted(label: str, salt: str) -> str:
+    """The label of one journal's run. Another machine may use the same id and path, on the same daemon or cloud."""
+    return f"{label.rpartition('-')[0]}-{_digest(f'{label}/{salt}')}"
+
+
 def set_aside(folder: Path) -> None:
     """Move the files of the attempt before out of the way of the next."""
     try:

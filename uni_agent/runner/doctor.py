@@ -16,6 +16,8 @@ from uni_agent.config import RolloutConfig
 from uni_agent.errors import BadInput, Fault, Kind, Wrecked, as_fault
 from uni_agent.model import ModelLink, ModelPool
 from uni_agent.model.client import read_body
+from uni_agent.results import layout
+from uni_agent.results.journal import Run
 from uni_agent.runner.backend import Backend
 from uni_agent.runner.launch import open_plan
 from uni_agent.sandbox import FileError, Sandbox, SandboxSpec, load_provider
@@ -37,7 +39,8 @@ class Doctor:
 
     async def examine(self) -> int:
         """The exit status: 2 for what the run would refuse, 1 for what would fail its rollouts."""
-        with open_plan(self._backend) as plan:
+        run = Run(layout.check_run_id(self._backend.options.run_id))
+        with open_plan(self._backend, run.salt) as plan:
             self._say(f"ok      input: {len(plan.rows) * self._backend.options.n} rollouts planned")
         ready = {name: await self._step(f"provider {name}", _preflight(spec)) for name, spec in plan.sandboxes.items()}
         asked = []

@@ -26,10 +26,11 @@ from uni_agent.runner.progress import say
 
 
 @contextlib.contextmanager
-def open_plan(backend: Backend) -> Iterator[Plan]:
+def open_plan(backend: Backend, salt: str) -> Iterator[Plan]:
     options = backend.options
     config = backend.task_config()
-    resolver = Resolver(config, backend.endpoint(), label=options.label, outage_timeout=options.outage_timeout)
+    label = layout.salted(options.label, salt)
+    resolver = Resolver(config, backend.endpoint(), label=label, outage_timeout=options.outage_timeout)
     with files.open_input(options.data_path) as data:
         yield Plan(data, options, resolver)
 
@@ -44,11 +45,12 @@ class Launch:
     async def run(self) -> dict[str, Any]:
         options = self._options
         layout.check_run_id(options.run_id)
-        with open_plan(self._backend) as plan, self._claim():
+        run = self._catch_up(Run(options.run_id))
+        with open_plan(self._backend, salt := run.salt) as plan, self._claim():
             self._check_result_path()
             log_dir, about = options.log_folder, self._backend.about(plan)
             path = layout.journal_path(log_dir, options.run_id) if log_dir else None
-            run = read_run(log_dir, options.run_id) if log_dir and path and path.exists() else Run(options.run_id)
+            self._catch_up(run).salt = salt  # another launch may have come and gone before the claim
             if resumed := bool(run.rows):
                 check_resumable(run, about["manifest"], plan, options.n)
             todo = len(plan.rows) * options.n - sum(record.has_verdict for record in run.records.values())
@@ -67,6 +69,12 @@ class Launch:
                 finally:
                     result = self._finish(journal, batch.stopped)
         return result
+
+    def _catch_up(self, run: Run) -> Run:
+        """Add what the journal holds by now, if there is one."""
+        log_dir = self._options.log_folder
+        there = log_dir and os.path.exists(layout.journal_path(log_dir, run.run_id))
+        return read_run(log_dir, run.run_id, run) if log_dir and there else run
 
     @contextlib.contextmanager
     def _claim(self) -> Iterator[None]:
@@ -105,7 +113,7 @@ class Launch:
         start = {"type": "start", "format_version": FORMAT_VERSION, "time": time.time(), "n": self._options.n}
         try:
             journal = Journal(run, path)
-            journal.append({**start, "about": about, "rows": [list(row) for row in plan.rows]})
+            journal.append({**start, "salt": run.salt, "about": about, "rows": [list(row) for row in plan.rows]})
         except OSError as error:
             raise BadInput(f"cannot write {path}: {error.strerror}. Free some space, or move --log-dir.") from None
         return journal
