@@ -122,6 +122,31 @@ def test_clean_and_resume_remove_what_killed_runs_left_and_nothing_else(docker, 
         docker.run("rm", "--force", stranger, *docker.containers())
 
 
+def test_a_run_of_the_same_name_and_path_elsewhere_keeps_its_sandboxes(docker, tmp_path):
+    """Two machines share a daemon. Each has a log folder of its own at one path, so here they take turns."""
+    space = Workspace(tmp_path, [command_row("a", solution="sleep 999")], ON_DOCKER)
+
+    def label_of_a_killed_run():
+        run = space.start("--run-id", "same")
+        try:
+            name = wait_for(lambda: set(docker.run("ps", "--quiet").split()) - set(theirs)).pop()
+            return docker.run("inspect", "--format", '{{index .Config.Labels "uni-agent.run"}}', name)
+        finally:
+            run.kill()
+            run.communicate()
+
+    theirs = []
+    try:
+        first = label_of_a_killed_run()
+        theirs = docker.run("ps", "--quiet").split()
+        space.log_dir.rename(tmp_path / "on-the-other-machine")
+        assert label_of_a_killed_run() != first
+        assert uni_agent("clean", "--log-dir", space.log_dir, "--provider", "docker").returncode == 0
+        assert docker.run("ps", "--all", "--quiet").split() == theirs
+    finally:
+        docker.run("rm", "--force", *docker.containers())
+
+
 def test_clean_goes_on_past_a_daemon_that_is_down():
     unasked, asked = uni_agent("clean"), uni_agent("clean", "--provider", "docker", "--provider", "local")
     assert (unasked.returncode, asked.returncode) == (0, 2)
