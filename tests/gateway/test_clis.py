@@ -9,7 +9,7 @@ import pytest
 
 from tests.support import qwen
 from tests.support.clis import cli_env
-from tests.support.engine import ScriptedEngine, assert_exact
+from tests.support.engine import Reply, ScriptedEngine, assert_exact
 from tests.support.runs import Workspace, command_row
 
 pytestmark = pytest.mark.slow
@@ -97,3 +97,36 @@ async def test_each_agent_solves_a_task_and_leaves_one_exact_trajectory(tmp_path
     assert trajectory["num_turns"] == len(replies)
     assert "<|im_end|> seen" in play.prompts["a"][-1]
     assert ("[An image was left out" in play.prompts["a"][-1]) == (agent in own)
+
+
+@pytest.mark.parametrize("agent", ["claude_code", "codex"])
+async def test_an_aborted_reply_leaves_no_trace_and_overflow_is_graded(tmp_path, agent):
+    play = Play(agent, "qwen3_6")
+    broken = Reply(play.say("Broken.", "touch harm") + " and on" * 20, finish="abort")
+    aborted = in_order(play.say("First.", "ls"), broken, play.say("Again.", "[ -e harm ] || touch done"), play.last())
+
+    def flooded(prompt, asked):
+        if "<summary>" in prompt.rpartition("<|im_start|>user")[2] and "In short" not in prompt:
+            return "</think><summary>In short: Task flooded.</summary>"
+        flood = play.say("More.", f"touch done; seq {asked + 1}000 {asked + 2}500")
+        return play.last() if "In short" in prompt or asked > 8 else flood
+
+    # SGLang's events are read one by one, so the client has surely had text when the abort comes.
+    await play.run(tmp_path, {"aborted": aborted, "flooded": flooded}, "--engine", "sglang", "--max-model-len", 30000)
+    assert play.ending("aborted") == ("resolved", "finished", 1)
+    first, _, *rest = play.records("aborted")
+    (trajectory,) = play.trajectories("aborted")
+    assert_exact(trajectory, [first, *rest])
+    assert "Broken." not in play.prompts["aborted"][-1]
+
+    trajectories, records = play.trajectories("flooded"), play.records("flooded")
+    if agent == "codex":  # it stops there
+        assert play.ending("flooded") == ("resolved", "context_overflow", 1)
+        assert_exact(*trajectories, records)
+        return
+    assert play.ending("flooded") == ("resolved", "finished", 1)
+    before, summary, after = trajectories
+    assert_exact(after, records[-1:])
+    assert summary["response_ids"][-len(records[-2].sampled) :] == records[-2].sampled
+    assert before["prompt_ids"] + before["response_ids"] == records[-3].prompt + records[-3].sampled
+    assert sum(sum(each["response_mask"]) for each in trajectories) == sum(len(each.sampled) for each in records)
