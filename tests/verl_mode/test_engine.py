@@ -1,5 +1,6 @@
 """The verl engine, on replies as verl's vLLM and SGLang servers word them."""
 
+import asyncio
 from types import SimpleNamespace
 
 import numpy
@@ -73,7 +74,7 @@ async def test_the_request_is_in_the_servers_own_words(name, seed):
     ("client", "raised"),
     [
         (Client(error=from_an_actor(ValueError("no room within the model's maximum context length (2)"))), Overflow),
-        (Client([], "length"), Overflow),
+        (Client([], "length"), EngineError),
         (Client(error=from_an_actor(ValueError("top_p must be in (0, 1]"))), EngineError),
         (Client(error=from_an_actor(RuntimeError("No available servers in load balancer"))), EngineError),
         (Client(error=ActorDiedError()), EngineError),
@@ -82,6 +83,12 @@ async def test_the_request_is_in_the_servers_own_words(name, seed):
 async def test_only_an_overflow_is_blamed_on_the_prompt(client, raised):
     with pytest.raises(raised):
         await generate(client)
+
+
+async def test_an_engine_that_hangs_is_a_fault(monkeypatch):
+    monkeypatch.setattr(VerlEngine, "silence_timeout", 0)
+    with pytest.raises(EngineError, match="no reply within"):
+        await generate(SimpleNamespace(generate=lambda *_, **__: asyncio.Event().wait()))
 
 
 @pytest.mark.parametrize("experts", [128, 512])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import base64
 from collections.abc import AsyncGenerator
 from typing import Any, Literal
@@ -10,11 +11,13 @@ import numpy
 import ray
 
 from uni_agent.gateway import Engine, EngineError, Generation, Output, Overflow
-from uni_agent.gateway.engines.replicas import failure
+from uni_agent.gateway.engines.replicas import HttpEngine, failure
 
 
 class VerlEngine(Engine):
     """verl's client neither streams nor aborts, so a reply comes whole, and one that nobody awaits runs to its end."""
+
+    silence_timeout = HttpEngine.silence_timeout
 
     def __init__(self, client: Any, name: str, max_model_len: int | None) -> None:
         self._client = client
@@ -24,14 +27,18 @@ class VerlEngine(Engine):
     async def generate(self, generation: Generation) -> AsyncGenerator[Output, None]:
         prompt, sampling = generation.prompt.tolist(), self._sampling(generation)
         try:
-            reply = await self._client.generate(generation.session, prompt_ids=prompt, sampling_params=sampling)
+            async with asyncio.timeout(self.silence_timeout):
+                reply = await self._client.generate(generation.session, prompt_ids=prompt, sampling_params=sampling)
+        except TimeoutError as error:  # else keep-alives would hold the agent until its own time ran out
+            raise EngineError(f"verl's engine gave no reply within {self.silence_timeout:g} s.") from error
         except (ray.exceptions.RayError, ValueError) as error:
             cause = getattr(error, "cause", None) or error
             if isinstance(overflow := failure(400, str(cause)), Overflow):
                 raise overflow from error
             raise EngineError(f"verl's engine failed: {type(cause).__name__}: {str(cause)[:500]}") from error
         if not reply.token_ids and reply.stop_reason == "length":
-            raise Overflow("The prompt fills the context.")
+            # An overflow raises. This is verl's answer when SGLang's logprobs do not match its tokens.
+            raise EngineError("verl's engine gave no tokens. See its log.")
         yield Output(
             reply.token_ids,
             reply.log_probs,
