@@ -9,8 +9,10 @@ import subprocess
 import pytest
 
 from tests.providers.registry import mirror, registry
+from tests.support.engine import ScriptedEngine
 from tests.support.parts import UNI_AGENT, program
 from tests.support.podman import DEBIAN, django_instance
+from tests.support.qwen import call_text, checkpoint
 from tests.support.runs import Workspace, command_row, replay, wait_for
 from uni_agent.model import Endpoint, ModelConfig, ModelLink, ModelPool
 from uni_agent.runner.doctor import calls_a_tool
@@ -185,6 +187,25 @@ def test_doctor_names_each_thing_that_would_fail(setting, turn, status, said, tm
     assert [mend in line for mend, line in zip(said, failures, strict=True)] == [True, True]
     assert done.status == status
     assert "sk-not-to-be-shown" not in done.out + done.err
+
+
+async def test_doctor_tries_the_engine_behind_the_runs_own_gateway(tmp_path):
+    space = Workspace(tmp_path)
+    async with ScriptedEngine([call_text("qwen3_coder", "shell", command="echo ok"), "No."]) as engine:
+        flags = ["--model-path", checkpoint(), "--engine-url", engine.url]
+        good, mute = [await asyncio.to_thread(space.run, *flags, command=DOCTOR) for _ in range(2)]
+    gone = await asyncio.to_thread(space.run, *flags, command=DOCTOR)
+    assert (good.status, "ok      engine for command: the model called a tool" in good.out) == (0, True)
+    assert (mute.status, "--tool-parser fits" in mute.out) == (1, True)
+    assert (gone.status, "FAILED  gateway: no engine answers" in gone.out) == (2, True)
+
+
+def test_a_terminated_doctor_leaves_no_container(docker, tmp_path):
+    space = Workspace(tmp_path, [command_row("a", setup="sleep 999")], ON_DOCKER)
+    doctor = space.start(command=DOCTOR)
+    wait_for(docker.containers)
+    doctor.terminate()
+    assert (space.finish(doctor).status, docker.containers()) == (130, [])
 
 
 @pytest.mark.parametrize("route", ["messages", "responses"])

@@ -13,9 +13,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def main(args: argparse.Namespace) -> int:
     import asyncio
+    import signal
 
     from uni_agent.runner.api import make_backend
     from uni_agent.runner.doctor import Doctor
 
     doctor = Doctor(make_backend(flags.given(args)), lambda line: text.show([line]))
-    return asyncio.run(doctor.examine())
+
+    async def examine() -> int:
+        """SIGTERM stops its sandbox, as Ctrl-C does."""
+        task = asyncio.ensure_future(doctor.examine())
+        asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, task.cancel)
+        return await task
+
+    try:
+        return asyncio.run(examine())
+    except asyncio.CancelledError:
+        return 130

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import dataclasses
 import time
 from collections.abc import Callable, Coroutine
@@ -14,12 +15,14 @@ import orjson
 from uni_agent.agents.chat import Chat
 from uni_agent.config import RolloutConfig
 from uni_agent.errors import BadInput, Fault, Kind, Wrecked, as_fault
-from uni_agent.model import ModelLink, ModelPool
+from uni_agent.model import Endpoint, ModelLink, ModelPool
 from uni_agent.model.client import read_body
 from uni_agent.results import layout
 from uni_agent.results.journal import Run
 from uni_agent.runner.backend import Backend
+from uni_agent.runner.item import SessionSource
 from uni_agent.runner.launch import open_plan
+from uni_agent.runner.plan import Plan
 from uni_agent.sandbox import FileError, Sandbox, SandboxSpec, load_provider
 from uni_agent.sandbox.shell import Shell
 
@@ -29,6 +32,8 @@ ROUTES = {"claude_code": "messages", "codex": "responses"}  # every other agent 
 ASK = [{"role": "user", "content": "Call the shell tool now, with the command `echo ok`."}]
 TOOL = {"name": "shell", "description": "Run a bash command."}
 PARAMETERS = {"type": "object", "properties": {"command": {"type": "string"}}, "required": ["command"]}
+SERVER_PARSER = "Turn on the server's tool parser (vLLM: --enable-auto-tool-choice --tool-call-parser)"
+GATEWAY_PARSER = "Check that --tool-parser fits the model"
 
 
 class Doctor:
@@ -43,18 +48,35 @@ class Doctor:
         with open_plan(self._backend, run.salt) as plan:
             self._say(f"ok      input: {len(plan.rows) * self._backend.options.n} rollouts planned")
         ready = {name: await self._step(f"provider {name}", _preflight(spec)) for name, spec in plan.sandboxes.items()}
-        asked = []
+        asked, by_gateway = [], []
         for task, row in plan.first.items():
             if ready[row.sandbox.provider]:
                 await self._step(f"sandbox of {row.instance_id}", _try_sandbox(row))
-            if not row.endpoint:
-                why = "the run's own gateway gives it" if row.make_agent().needs_model else "its agent needs none"
-                self._say(f"skipped endpoint of {task}: {why}")
+            if not row.make_agent().needs_model:
+                self._say(f"skipped endpoint of {task}: its agent needs none")
             elif (row.endpoint, row.agent) not in asked:
                 asked.append((row.endpoint, row.agent))
-                await self._step(f"endpoint {row.endpoint}", _try_endpoint(row))
+                if row.endpoint:
+                    await self._step(f"endpoint {row.endpoint}", _try_endpoint(row, row.endpoint, SERVER_PARSER))
+                else:
+                    by_gateway.append(row)
+        if by_gateway:
+            await self._examine_engine(plan, by_gateway)
         self._say("Not ready: mend what failed." if self._status else "Ready.")
         return self._status
+
+    async def _examine_engine(self, plan: Plan, rows: list[RolloutConfig]) -> None:
+        async with contextlib.AsyncExitStack() as stack:
+            sessions: SessionSource | None = None
+
+            async def start() -> str:
+                nonlocal sessions
+                sessions = await stack.enter_async_context(self._backend.sessions(plan))
+                return "it loads the checkpoint's template, and reaches an engine"
+
+            if await self._step("gateway", start()) and sessions:
+                for row in rows:
+                    await self._step(f"engine for {row.task_name}", _try_session(row, sessions))
 
     async def _step(self, name: str, work: Coroutine[Any, Any, str]) -> bool:
         began = time.monotonic()
@@ -88,24 +110,28 @@ async def _try_sandbox(row: RolloutConfig) -> str:
     return f"{f'image {spec.image}' if spec.image else 'it'} starts, task and agent are set up, and a shell answers"
 
 
-async def _try_endpoint(row: RolloutConfig) -> str:
-    assert row.endpoint
+async def _try_session(row: RolloutConfig, sessions: SessionSource) -> str:
+    session = await sessions.open(row, ModelPool())
+    try:
+        return await _try_endpoint(row, session.endpoint, GATEWAY_PARSER)
+    finally:
+        await session.drop()
+
+
+async def _try_endpoint(row: RolloutConfig, endpoint: Endpoint, mend: str) -> str:
     route = ROUTES.get(row.agent.name, "chat/completions")
     model = row.agent.model.model_copy(update={"max_retries": min(row.agent.model.max_retries, 1)})
     pool = ModelPool()
     try:
         async with asyncio.timeout(MODEL_TIMEOUT):
-            called = await calls_a_tool(ModelLink(pool, row.endpoint, model), route)
+            called = await calls_a_tool(ModelLink(pool, endpoint, model), route)
     except TimeoutError:
         raise Fault(Kind.MODEL_CONNECTION, f"it gave no reply in {MODEL_TIMEOUT} s") from None
     finally:
         await pool.close()
     if not called:
-        raise Fault(
-            Kind.SETUP_FAILED,
-            "the model replied, but with no tool call that can be used. Turn on the server's tool parser "
-            "(vLLM: --enable-auto-tool-choice --tool-call-parser), or raise agent.model.max_tokens_per_turn",
-        )
+        problem = "the model replied, but with no tool call that can be used"
+        raise Fault(Kind.SETUP_FAILED, f"{problem}. {mend}, or raise agent.model.max_tokens_per_turn")
     return f"the model called a tool over /{route}"
 
 
