@@ -32,6 +32,7 @@ from verl.utils.config import omega_conf_to_dataclass, validate_config
 from verl.utils.dataset.rl_dataset import RLHFDataset, collate_fn
 from verl.workers.rollout.llm_server import LLMServerManager
 
+from tests.harbor import kit as harbor
 from tests.support.engine import assert_exact
 from tests.support.parts import BIN, ROOT, UNI_AGENT, swe_images
 from tests.support.qwen import checkpoint, smol
@@ -56,6 +57,7 @@ TASK_CONFIGS = {
     "react": [
         {"name": "command", "agent": {"model": TASK_MODEL}, "prompt_template": TEMPLATE},
         {"name": "swe_bench"},
+        {"name": "harbor"},
     ],
     "claude": {"name": "swe_bench", "agent": {"name": "claude_code"}},
     "twice": {"name": "command", "agent": {"name": "tests.verl_mode.scripted:TwoTalks"}},
@@ -277,6 +279,16 @@ def test_each_trajectory_of_a_session_carries_its_reward(adapter):
     assert list(found) == ["0_0_0", "0_0_1"]
     for fields, marker in zip(found.values(), ("At length", "Briefly"), strict=True):
         assert_sampled(fields, scripted.records(FOLDER, marker), 1)
+
+
+def test_a_partial_reward_arrives_as_it_is(adapter, tmp_path):
+    test = f"#!/bin/bash\n[ -e done ] && echo 0.375 >{harbor.TXT}\n"
+    folder = harbor.write_task(tmp_path / "partial", test=test, files={"instruction.md": "Task partial."})
+    batch = batch_of([harbor.row_of(folder) | {"agent_name": "react"}], validate=True)
+    adapter.generate_sequences(batch)
+    (fields,) = sample(batch).values()
+    assert_sampled(fields, scripted.records(FOLDER, "Task partial."), 0.375)
+    assert (fields["extra_fields"]["task_reward"], fields["extra_fields"]["reward_extra_info"]) == (0.375, {"acc": 0})
 
 
 def test_react_and_claude_code_resolve_a_real_instance(adapter):
