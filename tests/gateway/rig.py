@@ -20,7 +20,7 @@ LS = qwen.call_text("qwen3_coder", "bash", command="cd /testbed && ls")
 
 @functools.cache
 def template(name):
-    return load_template(Settings(str(qwen.checkpoint(name))))
+    return load_template(Settings(str(qwen.checkpoint(name)), qwen.PARSERS[name]))
 
 
 def user(text):

@@ -18,6 +18,15 @@ from uni_agent.errors import BadInput, Fault
 from uni_agent.gateway import Admin, SessionOptions, Settings, validate
 
 
+def write_checkpoint(folder, source):
+    from tokenizers import Tokenizer, models
+
+    tokenizer = Tokenizer(models.BPE({chr(code): code for code in range(128)}, []))
+    tokenizer.add_special_tokens(["<|im_start|>", "<|im_end|>"])
+    tokenizer.save(str(folder / "tokenizer.json"))
+    (folder / "tokenizer_config.json").write_text(json.dumps({"chat_template": source}))
+
+
 async def test_a_key_opens_only_its_own_routes():
     async with rig() as r:
         mine, other, admin = r.grant, r.session(), r.gateway.settings.admin_key
@@ -87,17 +96,27 @@ LOOP = "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end
     ],
 )
 def test_a_template_is_proven_at_start_up(tmp_path, source, reason):
-    from tokenizers import Tokenizer, models
-
-    tokenizer = Tokenizer(models.BPE({chr(code): code for code in range(128)}, []))
-    tokenizer.add_special_tokens(["<|im_start|>", "<|im_end|>"])
-    tokenizer.save(str(tmp_path / "tokenizer.json"))
-    (tmp_path / "tokenizer_config.json").write_text(json.dumps({"chat_template": source}))
+    write_checkpoint(tmp_path, source)
     if reason:
         with pytest.raises(BadInput, match=reason):
             validate(Settings(str(tmp_path)), engine=False)
     else:
         assert "ignores tools" in validate(Settings(str(tmp_path)), engine=False)[0]
+
+
+@pytest.mark.parametrize(("template", "fitting"), qwen.PARSERS.items())
+def test_a_parser_that_cannot_read_the_templates_calls_gets_a_warning(tmp_path, template, fitting):
+    write_checkpoint(tmp_path, qwen.template_file(template).read_text())
+    (other,) = set(qwen.PARSERS.values()) - {fitting}
+    assert validate(Settings(str(tmp_path), fitting), engine=False) == []
+    (warning,) = validate(Settings(str(tmp_path), other), engine=False)
+    assert f"parser {other} cannot read" in warning and f"Use {fitting}." in warning
+
+
+@pytest.mark.parametrize("url", ["http://me:secret@host", "http://:secret@host", "http://host?key=secret"])
+def test_an_engine_url_holds_no_key(url):
+    with pytest.raises(BadInput, match="no key in it"):
+        Settings("m", engine_urls=[url])
 
 
 @pytest.mark.parametrize("listed", [[1], {"x": {}}, {"1": {}}, {"1": {"content": 5}}])

@@ -12,7 +12,7 @@ from uni_agent.errors import BadInput, choices
 from uni_agent.gateway.checkpoint import read_checkpoint
 from uni_agent.gateway.conversation import Json, Refusal
 from uni_agent.gateway.engines import engine_class
-from uni_agent.gateway.parsers import load_parser
+from uni_agent.gateway.parsers import BUILTIN, load_parser
 from uni_agent.gateway.wire.fields import SAMPLING, count, optional, read_sampling
 
 if TYPE_CHECKING:
@@ -57,7 +57,7 @@ class Settings:
 def _is_root(url: str) -> bool:
     try:
         parts = urlsplit(url)
-        plain = not (parts.username or parts.query or parts.fragment)
+        plain = not ("@" in parts.netloc or parts.query or parts.fragment)
         return parts.scheme in ("http", "https") and bool(parts.hostname) and parts.port != 0 and plain
     except ValueError:
         return False
@@ -68,7 +68,21 @@ def load_template(settings: Settings) -> tuple[Template, int | None]:
     from uni_agent.gateway.template import Template
 
     checkpoint = read_checkpoint(settings.model_path, settings.chat_template)
-    return Template(checkpoint, settings.model_path), checkpoint.max_model_len
+    template = Template(checkpoint, settings.model_path)
+    if template.written_call and settings.tool_parser in BUILTIN:
+        fitting = [name for name in BUILTIN if _reads(name, template.written_call)]
+        if settings.tool_parser not in fitting:
+            template.warnings.append(
+                f"The tool parser {settings.tool_parser} cannot read calls as the chat template of "
+                f"{settings.model_path} writes them, so the model's calls will stay text and no tool will run. "
+                f"Use {fitting[0] if fitting else 'a parser of your own'}."
+            )
+    return template, checkpoint.max_model_len
+
+
+def _reads(name: str, text: str) -> bool:
+    parser = load_parser(name)
+    return bool(parser.parse(text.partition(parser.start)[2].partition(parser.end)[0], {}))
 
 
 def validate(settings: Settings, engine: bool = True) -> list[str]:

@@ -37,6 +37,7 @@ class Template:
     def __init__(self, checkpoint: Checkpoint, name: str) -> None:
         self.vocabulary = Vocabulary(checkpoint)
         self.warnings: list[str] = []
+        self.written_call = ""  # a turn with a call, as the template writes it, if it can
         self._variables = checkpoint.named_tokens
         self._shows_calls = self._shows_results = self._shows_late_system = True
         try:
@@ -132,6 +133,8 @@ class Template:
         late = [_ASK, Message("assistant", SENTINEL), Message("user", "More."), Message("system", "A reminder.")]
         self._shows_results = self._shows(called, tools, "A result.")
         self._shows_calls = self._shows(called, tools, SENTINEL)
+        if self._shows_calls:
+            self.written_call = self.first(called, tools, {}).rpartition(_ASK.text)[2]
         self._shows_late_system = self._shows(late, [], "More.", "A reminder.")
         if not self._shows([_ASK], tools, "probe_tool"):
             self.warnings.append(
