@@ -117,7 +117,7 @@ def http_kind(status: int) -> Kind:
         return Kind.MODEL_SERVER
     if status in (401, 402, 403):
         return Kind.MODEL_AUTH
-    return Kind.MODEL_NOT_FOUND if status in (404, 405) else Kind.MODEL_REQUEST
+    return Kind.MODEL_NOT_FOUND if status in (404, 405) or 300 <= status < 400 else Kind.MODEL_REQUEST
 
 
 def choices(word: str, known: Iterable[str]) -> str:

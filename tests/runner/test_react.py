@@ -73,6 +73,15 @@ def test_an_agent_that_runs_out_is_still_graded(react, agent, then, stop, steps)
     )
 
 
+def test_a_cap_that_does_not_fit_the_context_is_dropped(react):
+    refusal = Turn(status=400, content="'max_tokens' is too large. This model's maximum context length is 4096")
+    record, requests = react(
+        lambda request: refusal if "max_tokens" in request.body else replay("touch done")(request),
+        model={"max_tokens_per_turn": 4096},
+    )
+    assert (record["outcome"], record["stop_reason"], len(requests)) == ("resolved", "finished", 4)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(("command", "outcome"), [("touch done; sleep 99", "resolved"), ("sleep 99", "timeout")])
 def test_run_timeout(react, command, outcome):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,7 +12,7 @@ import orjson
 
 from uni_agent.errors import Fault, Kind
 from uni_agent.files import MAX_DEPTH, too_deep
-from uni_agent.model import ModelLink
+from uni_agent.model import ModelLink, Refused
 from uni_agent.model.client import read_body
 from uni_agent.results.atif import text_of
 from uni_agent.results.recorder import ToolCall
@@ -19,6 +20,8 @@ from uni_agent.results.recorder import ToolCall
 BYTES_PER_TOKEN = 4
 # With more room than this we send no `max_tokens` of our own: hosted APIs refuse one above their output limit.
 LITTLE_ROOM = 8192
+# How vLLM, SGLang and OpenAI say that they counted `max_tokens` against the context.
+CAP_TOO_LARGE = re.compile(rb"max_(completion_)?tokens|the completion|output tokens")
 REASONING_KEYS = ("reasoning_content", "reasoning", "reasoning_details")
 
 
@@ -63,14 +66,22 @@ class Chat:
         cap, room = self._cap, self.room
         if room is not None and room < (cap or LITTLE_ROOM):
             cap = room
-        ending = b"]}" if cap is None else b"]," + orjson.dumps({self._cap_key: cap})[1:]
         self._turns += 1
-        reply = await self._link.post("chat/completions", b"".join((self._body, ending)), self._read)
+        try:
+            reply = await self._post(cap)
+        except Refused as refusal:
+            if cap is None or not refusal.overflow or not CAP_TOO_LARGE.search(refusal.body):
+                raise
+            reply = await self._post(None)  # the prompt may still fit, and the server then gives it what is left
         self.add(reply.message)
         if reply.prompt_tokens:
             self._counted_bytes = len(self._body)
             self._counted_tokens = reply.prompt_tokens + (reply.completion_tokens or 0)
         return reply
+
+    async def _post(self, cap: int | None) -> Reply:
+        ending = b"]}" if cap is None else b"]," + orjson.dumps({self._cap_key: cap})[1:]
+        return await self._link.post("chat/completions", b"".join((self._body, ending)), self._read)
 
     async def _read(self, response: aiohttp.ClientResponse) -> Reply:
         body = await read_body(response)

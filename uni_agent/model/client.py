@@ -10,6 +10,7 @@ import io
 import math
 import random
 import re
+import socket
 import time
 import urllib.request
 from collections.abc import Awaitable, Callable, Mapping
@@ -27,6 +28,7 @@ from uni_agent.model.gate import Gate
 T = TypeVar("T")
 
 MAX_REPLY = 64 << 20
+PROBES = {"TCP_KEEPIDLE": 30, "TCP_KEEPALIVE": 30, "TCP_KEEPINTVL": 10, "TCP_KEEPCNT": 6, "TCP_USER_TIMEOUT": 90_000}
 OVERFLOW = re.compile(
     r"maximum context length|maximum model length|context[ _](length|window|size)|maximum allowed length"
     r"|prompt is too long|input is too long|exceeds? (the )?max(imum)? (message|number of) tokens",
@@ -60,7 +62,7 @@ class ModelPool:
     @property
     def session(self) -> aiohttp.ClientSession:
         if not self._session:
-            connector = aiohttp.TCPConnector(limit=0, keepalive_timeout=30)
+            connector = aiohttp.TCPConnector(limit=0, keepalive_timeout=30, socket_factory=_new_socket)
             self._session = aiohttp.ClientSession(connector=connector, cookie_jar=aiohttp.DummyCookieJar())
         return self._session
 
@@ -127,12 +129,13 @@ class ModelLink:
                 self._gate.leave()
             failures, failing_since = failures + 1, min(failing_since, time.monotonic())
             with self.clock.paused(refund=time.monotonic() - sent):
-                if failures <= self._retries(failure):
-                    await self._back_off(failure, failures)
-                elif await self._was_outage(route, failing_since):
+                spent = failures > self._retries(failure)
+                if (spent or self._gate.starved) and await self._was_outage(route, failing_since):
                     failures, failing_since = 0, math.inf
-                else:
+                elif spent:
                     raise failure
+                else:
+                    await self._back_off(failure, failures)
 
     async def _send(
         self,
@@ -144,7 +147,7 @@ class ModelLink:
         try:
             async with await self._request("POST", self.endpoint.url(route), route, body, headers) as response:
                 if response.status != 200:
-                    said = await response.content.read(65536)
+                    said = await _read_refusal(response)
                     raise Refused(self.endpoint, response.status, said, _retry_after(response.headers))
                 result = await consume(response)
         except (aiohttp.ClientError, TimeoutError) as error:
@@ -168,7 +171,9 @@ class ModelLink:
         )
 
     def _retries(self, failure: Fault) -> int:
-        """A URL that has never answered is more likely mistyped than busy."""
+        """A URL that has never answered is more likely mistyped than busy, or its key has no quota."""
+        if self._gate.starved and not self.pool.proven:
+            return 0
         mistyped = failure.kind is Kind.MODEL_CONNECTION and not self.pool.proven
         return min(self.config.max_retries, 2) if mistyped else self.config.max_retries
 
@@ -216,6 +221,24 @@ async def read_body(response: aiohttp.ClientResponse) -> bytes:
         if len(body) > MAX_REPLY:
             raise Fault(Kind.MODEL_SERVER, f"the endpoint's reply is larger than {MAX_REPLY >> 20} MiB")
     return bytes(body)
+
+
+async def _read_refusal(response: aiohttp.ClientResponse) -> bytes:
+    """Its text tells a full context from other faults, and may come in pieces."""
+    try:
+        return await response.content.readexactly(65536)
+    except asyncio.IncompleteReadError as whole:
+        return whole.partial
+
+
+def _new_socket(address: aiohttp.AddrInfoType) -> socket.socket:
+    """A host that vanishes closes no connection. Unprobed, the silence would pass for a model that is thinking."""
+    opened = socket.socket(*address[:3])
+    opened.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    for name, value in PROBES.items():
+        with contextlib.suppress(AttributeError, OSError):  # no system has them all
+            opened.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
+    return opened
 
 
 @functools.cache

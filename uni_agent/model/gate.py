@@ -12,6 +12,10 @@ from uni_agent.errors import Fault, Kind
 
 Probe = Callable[[], Awaitable[bool]]
 
+# With this many pauses for 429s, over this many seconds, and no success between them, the quota seems used up.
+STARVED_PAUSES = 6
+STARVED_SECONDS = 60
+
 
 class Gate:
     """After a 429 no request goes out for a while, and then fewer at once; each success lets one more through."""
@@ -22,6 +26,8 @@ class Gate:
         self.back_since = -math.inf  # when the last outage ended
         self.down = False
         self._closed_until = 0.0
+        self._pauses = 0  # since the last success
+        self._first_pause = 0.0
         self._width = math.inf
         self._in_flight = 0
         self._queue: deque[asyncio.Future[None]] = deque()
@@ -34,6 +40,11 @@ class Gate:
     @property
     def closed_for(self) -> float:
         return max(self._closed_until - time.monotonic(), 0)
+
+    @property
+    def starved(self) -> bool:
+        """Requests that go out one by one would take hours to each find this out for itself."""
+        return self._pauses >= STARVED_PAUSES and time.monotonic() - self._first_pause >= STARVED_SECONDS
 
     async def wait(self) -> None:
         """Return once the endpoint is neither down nor telling us to back off."""
@@ -68,10 +79,13 @@ class Gate:
 
     def succeeded(self) -> None:
         self._width += 1
+        self._pauses = 0
 
     def throttle(self, seconds: float) -> None:
         if not self.closed_for:
             self._width = max(1, int(0.7 * min(self._width, self._in_flight + 1)))
+            self._first_pause = self._first_pause if self._pauses else time.monotonic()
+            self._pauses += 1
         self.close_for(seconds)
 
     def close_for(self, seconds: float) -> None:
@@ -93,6 +107,7 @@ class Gate:
     async def _watch_endpoint(self, probe: Probe) -> bool | None:
         """False if it is up, True if it was down and came back, None if the deadline passed."""
         if await probe():
+            self._pauses = 0
             return False
         self.down = True
         try:
@@ -104,7 +119,7 @@ class Gate:
             return None
         finally:
             self.down = False
-        self.back_since = time.monotonic()
+        self.back_since, self._pauses = time.monotonic(), 0
         return True
 
     def close(self) -> None:
