@@ -14,6 +14,7 @@ def edit(tools):
     [
         (b"all:\n\tcc a.c\n\techo ok", "a.c", "b.c", b"all:\n\tcc b.c\n\techo ok"),
         (b"a\r\nb\r\nc\r\n", "a\nb", "x\ny\nz", b"x\r\ny\r\nz\r\nc\r\n"),
+        (b"a\r\nb\r\n", "a\r\n", "a\n", b"a\nb\r\n"),
         (b"a\r\nb\nc\r", "b", "x", b"a\r\nx\nc\r"),
         (b"\xef\xbb\xbf\xff\x00 old \xe9\n\n", "old", "né", b"\xef\xbb\xbf\xff\x00 n\xc3\xa9 \xe9\n\n"),
         (b"keep gone", " gone", None, b"keep"),

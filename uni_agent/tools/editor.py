@@ -98,7 +98,8 @@ class Editor(Tool[ToolConfig, EditorArguments]):
         if not old:
             raise ToolError("old_str is empty. Use insert or create to add text.")
         before = await self._read(path)
-        if _all_crlf(before) or (old not in before and _crlf(old) in before):  # the model cannot see the CRs
+        knows_of_crs = b"\r" in old and old in before  # `view` does not show them
+        if not knows_of_crs and (_all_crlf(before) or (old not in before and _crlf(old) in before)):
             old, new = _crlf(old), _crlf(new)
         start = before.find(old)
         if start < 0:
