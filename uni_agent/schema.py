@@ -47,10 +47,12 @@ def parse(model: type[Model], data: Any, key: str = "") -> Model:
     try:
         return model.model_validate(data)
     except ValidationError as error:
-        first = error.errors(include_input=False, include_url=False)[0]
+        first = error.errors(include_url=False)[0]
         problem = first["msg"].removeprefix("Value error, ")
         if first["type"] == "missing":
             problem = "is missing. Add it."
+        elif first["input"] is None and first["loc"] and first["type"] != "value_error":
+            problem = "has no value. Give it one, or remove the key."
         elif first["type"] == "model_type":
             problem = "must be a mapping of keys to values."
         raise KeyProblem(".".join(str(part) for part in (key, *first["loc"]) if part != ""), problem) from None

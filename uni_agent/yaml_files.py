@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ from uni_agent.files import MAX_DEPTH, encoding_of, open_input
 MAX_BYTES = 8 << 20
 MAX_NODES = 200_000  # with aliases expanded
 TEXT = "tag:yaml.org,2002:str"
+NO_BREAK_SPACE = re.compile(r"(^ *|[:-])\xa0", re.MULTILINE)  # as in text copied from a web page
 # YAML would read `off` as false and `1.10` as 1.1.
 MAPPINGS_OF_TEXT = ("env_vars", "extra_env")
 TEXT_KEYS = ("api_key", "model_name", "image", "instance_id", "version")
@@ -54,6 +56,8 @@ def parse_yaml(text: str, name: str) -> Any:
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         mend = "Indent with spaces." if "\\t" in str(error.problem) else "Check the indentation and quotes there."
+        if odd := NO_BREAK_SPACE.search(text):
+            mend += f" Line {text.count(chr(10), 0, odd.end()) + 1} has a no-break space: type a plain one."
         raise BadInput(
             f"{name}{line}: not valid YAML: {error.problem}.{f' {mend}' if not error.note else ''}"
         ) from None
@@ -73,7 +77,9 @@ def _prepare(root: yaml.Node) -> None:
             raise _problem(node, f"it is nested more than {MAX_DEPTH} deep")
         if node.tag.rpartition(":")[2] in ("binary", "set", "omap", "pairs"):
             raise _problem(node, "only text, numbers, lists and mappings are allowed")
-        if isinstance(node, yaml.SequenceNode):
+        if isinstance(node, yaml.ScalarNode):
+            _join_surrogates(node)
+        elif isinstance(node, yaml.SequenceNode):
             stack += [(child, depth + 1) for child in node.value]
         elif isinstance(node, yaml.MappingNode):
             _prepare_mapping(node)
@@ -85,6 +91,7 @@ def _prepare_mapping(node: yaml.MappingNode) -> None:
     for key, value in node.value:
         if not isinstance(key, yaml.ScalarNode):
             raise _problem(key, "a key must be plain text; quote a value that starts with a brace")
+        _join_surrogates(key)
         if key.value == "<<":
             continue
         if key.value in names:
@@ -96,6 +103,14 @@ def _prepare_mapping(node: yaml.MappingNode) -> None:
         elif key.value in MAPPINGS_OF_TEXT and isinstance(value, yaml.MappingNode):
             for _, setting in value.value:
                 _as_text(setting)
+
+
+def _join_surrogates(node: yaml.ScalarNode) -> None:
+    """A config that was written as JSON spells an emoji as two escapes, which PyYAML leaves apart."""
+    try:
+        node.value = node.value.encode("utf-16", "surrogatepass").decode("utf-16")
+    except UnicodeDecodeError:
+        raise _problem(node, "a \\u escape is half of a character; type the character itself") from None
 
 
 def _as_text(node: yaml.Node) -> None:

@@ -9,6 +9,7 @@ from uni_agent.cli.main import main
 from uni_agent.config import Resolver, RunEndpoint, TaskConfigFile
 from uni_agent.errors import BadInput
 from uni_agent.files import read_records
+from uni_agent.scripted import Script
 from uni_agent.yaml_files import read_yaml
 
 SAVED = {
@@ -33,6 +34,21 @@ def test_files_as_people_save_them(tmp_path, save):
         "env_vars": {"A": "off", "B": "1.10", "C": "007"},
         "day": "2024-01-02",
     }
+
+
+def test_a_config_written_as_json_keeps_its_emoji(tmp_path):
+    (tmp_path / "f").write_text(json.dumps({"🙂": ["\ufeff🙂"]}))
+    assert read_yaml(tmp_path / "f") == {"🙂": ["\ufeff🙂"]}
+
+
+def test_a_script_needs_no_quotes_around_numbers(tmp_path):
+    (tmp_path / "f").write_text("conversations: [{match: 11099, turns: [{status: 429, retry_after: 2, content: 42}]}]")
+    (conversation,) = Script.load(tmp_path / "f").conversations
+    assert (conversation.match, conversation.turns[0].retry_after, conversation.turns[0].content) == (
+        "11099",
+        "2",
+        "42",
+    )
 
 
 def test_nulls_that_parquet_adds_mean_not_set(tmp_path):
@@ -64,8 +80,10 @@ BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for 
         ("&a [*a]", "nested"),
         ("[" * 5000, "nested"),
         (BOMB, "aliases"),
+        ("name: a\nagent:\n  name:\xa0b\n  max_steps: 1", "Line 3 has a no-break space"),
+        ('name: a\nb: "\\ud83d"', "line 2.*half of a character"),
     ],
-    ids=range(11),
+    ids=range(13),
 )
 def test_bad_yaml(tmp_path, text, said):
     (tmp_path / "c.yaml").write_text(text)
@@ -97,8 +115,11 @@ GOOD = json.dumps(command_row("a")).encode() + b"\n"
         (GOOD, ["--run-id", "../x"], "--run-id"),
         (GOOD, ["--log-dir", "/proc/x"], "--log-dir"),
         (GOOD, ["--result-path", "/proc/x/r.json"], "--result-path"),
+        (GOOD, ["--model", "\udcff"], "--model: holds bytes that are not UTF-8"),
+        (GOOD, ["--set", "sandbox.provider="], "sandbox.provider: has no value"),
+        (GOOD, ["--instance-ids", "\ufeffa\r\nb\r"], "no row 'b'"),
     ],
-    ids=range(17),
+    ids=range(20),
 )
 def test_bad_input_is_exit_2_before_anything_runs(tmp_path, capsys, data, flags, said):
     space = Workspace(tmp_path, config={"name": "command", "agent": {"name": "nop"}})

@@ -91,6 +91,13 @@ def test_a_folder_that_cannot_be_written_exits_2_and_leaves_no_draft(tmp_path, c
     assert sorted(os.listdir(tmp_path)) == ["rows.jsonl", FILE_NAME]
 
 
+def test_the_source_is_never_overwritten(tmp_path, capsys):
+    (tmp_path / FILE_NAME).write_text(lines(small_row()))
+    with pytest.raises(SystemExit, match="2"):
+        main(["--local-save-dir", str(tmp_path), "--dataset", str(tmp_path / FILE_NAME)])
+    assert "would be overwritten" in capsys.readouterr().err
+
+
 def test_it_does_not_import_the_runner():
     code = "import sys, uni_agent.tasks.swe_bench.preprocess; print(*sys.modules)"
     modules = subprocess.check_output([sys.executable, "-c", code], text=True).split()

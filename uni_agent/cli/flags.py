@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -49,5 +50,6 @@ def add_tool_parser_flag(add: Callable[..., object]) -> None:
 def given(args: argparse.Namespace) -> dict[str, Any]:
     values = {name: value for name, value in vars(args).items() if name != "argv"}
     if words := values.get("instance_ids"):
-        values["instance_ids"] = [name.strip() for word in words for name in word.split(",") if name.strip()] or words
+        names = re.split(r"[,\r\n\ufeff]", ",".join(words))  # also what `"$(cat ids.txt)"` gives
+        values["instance_ids"] = [name.strip() for name in names if name.strip()] or words
     return values

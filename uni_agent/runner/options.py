@@ -6,7 +6,7 @@ import os
 from pathlib import Path
 from typing import Annotated, Any
 
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator, Field, field_validator
 
 from uni_agent.errors import BadInput
 from uni_agent.results import layout
@@ -41,6 +41,15 @@ class RunOptions(Config):
     workers: int | None = Field(None, ge=0)
     attempts: Count = 3
     outage_timeout: Seconds = 600
+
+    @field_validator("data_path", "task_config", "base_url", "model", "set")
+    @classmethod
+    def _can_be_stored(cls, value: Any) -> Any:
+        try:
+            "".join(value or ()).encode()
+        except UnicodeEncodeError:
+            raise ValueError("holds bytes that are not UTF-8. Type it again, or rename the file.") from None
+        return value
 
     @property
     def log_folder(self) -> Path | None:

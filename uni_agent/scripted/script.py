@@ -10,7 +10,7 @@ from typing import Any
 from pydantic import Field
 
 from uni_agent.errors import BadInput
-from uni_agent.schema import Config, KeyProblem, parse
+from uni_agent.schema import Config, KeyProblem, Text, parse
 from uni_agent.yaml_files import read_yaml
 
 # The shell tool of each agent, and its parameter.
@@ -32,15 +32,15 @@ class Call(Config):
 
 
 class Turn(Config):
-    content: str = ""
+    content: Text = ""
     reasoning: str | None = None
-    shell: str | None = None  # a call of whichever shell tool the agent offers
+    shell: Text | None = None  # a call of whichever shell tool the agent offers
     calls: list[Call] = []
     cut_off: bool = False  # the reply ended at the token limit
     delay: float = Field(0, ge=0)
     # Faults.
     status: int = Field(200, ge=200, le=599)  # for an error, `content` is its message
-    retry_after: str | None = None
+    retry_after: Text | None = None
     hang_up: bool = False
 
     def calls_for(self, request: Request) -> list[Call]:
@@ -51,7 +51,7 @@ class Turn(Config):
 
 
 class Conversation(Config):
-    match: str = ""
+    match: Text = ""
     turns: list[Turn]
 
 

@@ -127,6 +127,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         help="a Hugging Face data set, or a parquet or JSON Lines file (default: %(default)s)",
     )
     args = parser.parse_args(argv)
+    source, target = (os.path.realpath(os.path.expanduser(path)) for path in (args.dataset, args.local_save_dir))
+    if source == os.path.join(target, FILE_NAME):
+        parser.error(f"{args.dataset} would be overwritten. Choose another --local-save-dir.")
     return preprocessing.run(lambda: read_rows(args.dataset, args.max_instances), args.local_save_dir, FILE_NAME)
 
 
