@@ -5,13 +5,14 @@ import json
 import os
 import signal
 import socket
+import subprocess
 import time
 from collections import Counter
 from types import SimpleNamespace
 
 import pytest
 
-from tests.support.parts import UNI_AGENT
+from tests.support.parts import ROOT, UNI_AGENT
 from tests.support.runs import Workspace, command_row, processes_naming, replay, wait_for
 from uni_agent.model.gate import Gate
 from uni_agent.scripted import ScriptedModel, Turn
@@ -107,6 +108,14 @@ def test_regrade_is_a_new_run_with_no_model(tmp_path):
     assert done.result["served_model_name"] == "scripted" and done.result["manifest"]["regraded_from"] == "old"
     assert (done.folder() / "patch.diff").read_text() == "41\n" and len(done.trajectory()["steps"]) == 3
     assert space.run("--run-id", "old", "--new-run-id", "old", command=regrade).status == 2
+
+    space.config.unlink()  # the stored config serves, also when the result replaces an earlier one
+    space.result.write_text("{}")
+    flags = ["--log-dir", space.log_dir, "--run-id", "old", "--result-path", space.result, "--set", "grading=official"]
+    subprocess.run([*regrade, *flags], env=space.env, cwd=ROOT, check=True)
+    result = json.loads(space.result.read_text())
+    assert (result["scores"], result["task_config"]) == ([1], str(space.config))
+    assert result["manifest"]["resolved"][PATCH_TASK]["grading"] == "official"
 
 
 @pytest.mark.parametrize(("status", "mend"), [(401, "--api-key"), (404, "--model")])

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import hashlib
 import os
 import platform
 import re
@@ -12,14 +13,20 @@ from typing import Any
 
 import orjson
 
+from uni_agent import files
 from uni_agent.config import RolloutConfig
 from uni_agent.errors import BadInput
 from uni_agent.results.journal import Run
+from uni_agent.runner.options import RunOptions
 from uni_agent.runner.plan import Plan
 from uni_agent.version import __version__
 
-SECRET = re.compile(r"(^|[_-])(api[_-]?key|key|token|secrets?|password|authorization|headers)$", re.IGNORECASE)
+SECRET = re.compile(
+    r"(^|[_-])(api[_-]?key|key|token|secrets?|passw(or)?d|credentials|auth(orization)?|headers)$", re.IGNORECASE
+)
+URL_LOGIN = re.compile(r"(?<=://)[^/\s]+(?=@)")  # as in the address of a private package index
 HIDDEN = "[hidden]"
+MAX_TEMPLATE = 16 << 20
 FREE_TO_CHANGE = ("base_url", "api_key", "max_retries", "request_timeout")  # of agent.model
 LIBRARIES = ("aiohttp", "pyarrow", "pydantic", "ray", "tokenizers", "modal", "verl", "transformers", "vllm", "sglang")
 
@@ -30,10 +37,21 @@ def build_manifest(plan: Plan, model: str | None) -> dict[str, Any]:
         "config": {name: _public(entries[name]) for name in plan.first},
         "resolved": {name: _resolved(config) for name, config in plan.first.items()},
         "model": model,
+        **_gateway(plan.options),
         "data_file": os.path.abspath(os.path.expanduser(plan.options.data_path)),
         "data_sha256": plan.data_sha256,
         "versions": {"uni-agent": __version__, "python": platform.python_version(), **_library_versions()},
     }
+
+
+def _gateway(options: RunOptions) -> dict[str, Any]:
+    """The flags of a run through gateways that decide what the model is shown, and how its replies are read."""
+    given = {name: getattr(options, name, None) for name in ("tool_parser", "max_model_len")}
+    if path := getattr(options, "chat_template", None):
+        with files.open_input(path) as file:
+            given["chat_template_sha256"] = hashlib.sha256(file.read(MAX_TEMPLATE)).hexdigest()
+    given = {name: value for name, value in given.items() if value}
+    return {"gateway": given} if given else {}
 
 
 def _resolved(config: RolloutConfig) -> Any:
@@ -64,6 +82,8 @@ def _public(value: Any, parent: str = "") -> Any:
         return [_public(each) for each in value]
     if isinstance(value, str) and SECRET.search(name := value.partition("=")[0]) and "=" in value and " " not in name:
         return f"{name}={HIDDEN}"  # as in `run_args: [-e, HF_TOKEN=...]`
+    if isinstance(value, str):
+        return URL_LOGIN.sub(HIDDEN, value)
     return str(value) if isinstance(value, int) and abs(value) >= 2**63 else value
 
 
@@ -89,6 +109,7 @@ def check_resumable(run: Run, manifest: dict[str, Any], plan: Plan, n: int) -> N
         changes.append(f"--limit or --instance-ids leaves out {len(dropped)} of its rows, such as '{min(dropped)}'")
     changes += _differences("the regraded run", before.get("regraded_from"), now.get("regraded_from"))
     changes += _differences("the model", before["model"], now["model"])
+    changes += _differences("gateway", before.get("gateway"), now.get("gateway"))
     for name in before["config"].keys() & now["config"].keys():
         changes += _differences(name, before["config"][name], now["config"][name])
     if n < run.n:

@@ -37,7 +37,7 @@ class RegradeBackend(Backend):
         self._own_config = "task_config" in given
         inherited = {
             "data_path": old.about["manifest"]["data_file"],
-            "task_config": old.about["task_config"],
+            "task_config": layout.journal_path(self._log_dir, run_id),  # the old file may be gone
             "instance_ids": [row.instance_id for row in old.rows],
             "limit": len(old.rows),
             "n": old.n,
@@ -49,8 +49,9 @@ class RegradeBackend(Backend):
         if self._own_config:
             return super().task_config()
         entries = self._old.about["manifest"]["config"]
-        if any(HIDDEN.encode() in orjson.dumps(entry.get("sandbox")) for entry in entries.values()):
-            raise BadInput(f"run '{self._old.run_id}' did not store its sandbox's secrets. Give --task-config.")
+        needed = [entry.get(key) for entry in entries.values() for key in ("sandbox", "metadata")]
+        if HIDDEN.encode() in orjson.dumps(needed):
+            raise BadInput(f"run '{self._old.run_id}' did not store the secrets in its config. Give --task-config.")
         name = f"the task config of run '{self._old.run_id}'"
         return TaskConfigFile.of(list(entries.values()), name, self.options.set)
 
@@ -62,8 +63,10 @@ class RegradeBackend(Backend):
             if not config.make_task().graded_by_patch:
                 raise BadInput(f"tasks of the family '{name}' are graded in the agent's sandbox, and leave no patch.")
         about, old = super().about(plan), self._old.about
-        about["manifest"] |= {"model": old["manifest"]["model"], "regraded_from": self._old.run_id}
-        return about | {key: old[key] for key in ("model_path", "served_model_name")}
+        about["manifest"] |= {key: old["manifest"][key] for key in ("model", "gateway") if key in old["manifest"]}
+        about["manifest"]["regraded_from"] = self._old.run_id
+        kept = ["model_path", "served_model_name", *([] if self._own_config else ["task_config"])]
+        return about | {key: old[key] for key in kept}
 
     @contextlib.asynccontextmanager
     async def open(self, plan: Plan, concurrency: int, resumed: bool) -> AsyncIterator[Submitter]:
