@@ -1,14 +1,18 @@
 """`uni-agent run`, as a user types it."""
 
+import asyncio
 import json
 import subprocess
 import sys
+from collections import Counter
 
 import pytest
 
 import uni_agent
 from tests.support.parts import ROOT, harbor_python
 from tests.support.runs import SUBMIT, Workspace, command_row, processes_naming, replay, wait_for
+from uni_agent.results.record import Outcome
+from uni_agent.runner.progress import Progress
 from uni_agent.scripted import Call, ScriptedModel, Turn
 
 KEY = "sk-a-very-secret-key"
@@ -66,6 +70,21 @@ def test_logs_are_whole_while_the_rollout_runs(tmp_path):
         )
         process.terminate()
         assert space.finish(process).status == 130
+
+
+async def test_the_live_bar_loses_no_word_on_a_narrow_terminal(monkeypatch, capsys):
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
+    for name, value in {"COLUMNS": "40", "TERM": "xterm"}.items():
+        monkeypatch.setenv(name, value)
+    progress, drawn = Progress(500, Counter({Outcome.RESOLVED: 250})), asyncio.Event()
+    progress.note = lambda: drawn.set() or "(the endpoint is down)"
+    showing = asyncio.create_task(progress.show())
+    await drawn.wait()
+    showing.cancel()
+    await asyncio.gather(showing, return_exceptions=True)
+    shown = " ".join(capsys.readouterr().err.split())
+    assert "━" * 20 in shown and "(the endpoint is down)" in shown
+    assert "250/500: 250 resolved, 0 wrong answer, 0 timeout, 0 error" in shown
 
 
 def test_the_agent_cannot_find_verify_or_solution(tmp_path):

@@ -67,8 +67,8 @@ def write_result(result: dict[str, Any], path: Path) -> None:
 
 
 def summary(result: dict[str, Any]) -> str:
-    total = len(result["rollouts"])
-    lines = [f"Run {result['run_id']}: {total} rollouts of {result['num_prompts']} tasks"]
+    total, tasks = len(result["rollouts"]), result["num_prompts"]
+    lines = [f"Run {result['run_id']}: {total} rollout{'s' * (total != 1)} of {tasks} task{'s' * (tasks != 1)}"]
     lines += [f"  {name.replace('_', ' '):17}{count:>6}" for name, count in result["counts"].items()]
     low, high = result["ci95"]
     lines.append(f"  {'resolve rate':17}{result['resolve_rate']:>6.1%}  (95% interval {low:.1%} to {high:.1%})")

@@ -28,12 +28,13 @@ class Progress:
         self.note: Callable[[], str] = lambda: ""
         self._started = time.monotonic()
 
-    def _text(self) -> str:
+    def _text(self, before_note: str = " ") -> str:
         counts = ", ".join(
             f"{self.counts[each]} {each.replace('_', ' ')}" for each in Outcome if each is not Outcome.PENDING
         )
         elapsed = timedelta(seconds=int(time.monotonic() - self._started))
-        return f"{self.counts.total()}/{self.total}: {counts}; {self.running} running, {elapsed} {self.note()}".rstrip()
+        line = f"{self.counts.total()}/{self.total}: {counts}; {self.running} running, {elapsed}"
+        return f"{line}{before_note}{self.note()}".rstrip()
 
     async def show(self) -> None:
         """Runs until it is cancelled."""
@@ -52,14 +53,15 @@ class Progress:
 
     @contextlib.contextmanager
     def _bar(self) -> Iterator[Callable[[], None]]:
-        from rich import console, progress
+        """The words go below the bar and wrap, so that a narrow terminal loses none."""
+        from rich import console, live, progress_bar, text
 
-        columns = progress.BarColumn(bar_width=None), progress.TextColumn("{task.description}", markup=False)
-        with progress.Progress(*columns, console=console.Console(stderr=True), auto_refresh=False) as bar:
-            line = bar.add_task("", total=self.total)
+        with live.Live(console=console.Console(stderr=True), auto_refresh=False) as screen:
 
             def draw() -> None:
-                bar.update(line, completed=self.counts.total(), description=self._text(), refresh=True)
+                bar = progress_bar.ProgressBar(self.total, self.counts.total(), width=76)
+                words = text.Text(self._text("\n"))
+                screen.update(console.Group(bar, console.NewLine(), words), refresh=True)
 
             try:
                 yield draw
