@@ -6,6 +6,7 @@ import shlex
 
 import pytest
 
+from tests.support.parts import UNI_AGENT
 from tests.support.runs import SUBMIT, Workspace, replay
 from tests.swe_bench.kit import FIX, preprocess, small_row
 from uni_agent.scripted import ScriptedModel, Turn
@@ -56,3 +57,16 @@ def test_a_correct_edit_is_saved_when_the_model_then_fails(small, tmp_path):
         run = prepared(tmp_path, tmp_path / "source.jsonl", "react").run(model=model)
     assert run.outcomes == ["error"]
     assert "+answer=42" in (run.folder() / "patch.diff").read_text()
+
+
+def test_regrade_tests_the_saved_patch_under_another_rule(small, tmp_path):
+    (tmp_path / "source.jsonl").write_text(json.dumps(small_row()))
+    space = prepared(tmp_path, tmp_path / "source.jsonl", "react")
+    with ScriptedModel(replay(f"{FIX}\necho pass >conftest.py")) as model:
+        strict = space.run("--run-id", "old", model=model)
+    official = space.run("--run-id", "old", "--set", "grading=official", command=[*UNI_AGENT, "regrade"])
+    assert [(run.outcomes, run.result["rollouts"][0]["flags"]) for run in (strict, official)] == [
+        (["resolved"], ["steering_files_left_out"]),
+        (["resolved"], []),
+    ]
+    assert (official.folder() / "patch.diff").read_bytes() == (strict.folder() / "patch.diff").read_bytes()
