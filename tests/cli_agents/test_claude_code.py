@@ -5,7 +5,7 @@ import pytest
 from tests.support.runs import replay
 from uni_agent.errors import Kind
 from uni_agent.results.record import Stop
-from uni_agent.scripted import Call, Turn
+from uni_agent.scripted import Call, Turn, anthropic
 
 pytestmark = pytest.mark.slow
 NAME = "claude_code"
@@ -75,6 +75,26 @@ async def test_a_refusal_is_a_fault_though_it_claims_success(rollout, status, ki
 async def test_a_server_error_is_a_fault(rollout):
     done = await rollout(NAME, replay(Turn(status=500)), model={"max_retries": 0})
     assert (done.ending, len(done.requests)) == (Kind.MODEL_SERVER, 1)
+
+
+@pytest.mark.parametrize("stop_reason", [None, "abort"])
+async def test_a_reply_that_the_engine_gave_up_on_is_a_fault(rollout, monkeypatch, stop_reason):
+    events = anthropic._events
+    monkeypatch.setattr(anthropic, "_events", lambda message: events(message | {"stop_reason": stop_reason}))
+    done = await rollout(NAME, replay(Turn(content="I will now")), verbose=True)
+    assert done.ending == Kind.MODEL_SERVER
+    assert '"terminal_reason":"completed"' in done.log
+
+
+async def test_the_tokens_of_a_compaction_are_counted(rollout, monkeypatch):
+    events, sent = anthropic._events, []
+    monkeypatch.setattr(anthropic, "_events", lambda message: sent.append(message["usage"]) or events(message))
+    turns = [Turn(content="word " * 36_000, shell="true"), Turn(content="<summary>Go on.</summary>")]
+    done = await rollout(NAME, lambda _: turns.pop(0) if turns else Turn(content="Done."),
+                         model={"max_total_tokens": 50_000})  # fmt: skip
+    assert (done.ending, done.record.steps, len(sent)) == (Stop.FINISHED, 2, 3)
+    totals = [sum(usage[part] for usage in sent) for part in ("input_tokens", "output_tokens")]
+    assert [done.record.prompt_tokens, done.record.completion_tokens] == totals
 
 
 async def test_a_prompt_past_max_total_tokens_is_out_of_context(rollout):

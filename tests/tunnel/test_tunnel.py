@@ -141,6 +141,19 @@ async def test_a_reply_that_breaks_off_is_not_sent_again_and_does_not_look_whole
     assert (tunnel.fault.kind, len(upstream.requests)) == (Kind.MODEL_CONNECTION, 1)
 
 
+@pytest.mark.parametrize("failure", [{"choices": [{"finish_reason": "abort"}]}, {"error": {"message": "no engine"}}])
+async def test_a_failure_behind_a_200_is_asked_again_outside(sandbox, upstream, failure):
+    replies = [failure, {"choices": [{"finish_reason": "stop"}], "error": None}]
+
+    async def answer(_):
+        return web.json_response(replies.pop(0))
+
+    upstream.answer = answer
+    async with Tunnel(sandbox, upstream.link(max_retries=1)) as tunnel:
+        assert '"stop"' in (await sandbox.exec(curl(tunnel))).text
+        assert (replies, tunnel.fault) == ([], None)
+
+
 async def test_a_dead_sandbox_ends_the_guarded_work(sandbox, tunnel):
     await sandbox.provider.stop()
     with pytest.raises(Fault) as raised:

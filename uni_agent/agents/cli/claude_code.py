@@ -12,6 +12,7 @@ from uni_agent.results.atif import text_of
 from uni_agent.results.record import Stop
 from uni_agent.sandbox.kits import Kit, Platform
 from uni_agent.sandbox.packages import npm_kit
+from uni_agent.sandbox.tunnel.relay import ABORTED
 from uni_agent.schema import Count
 
 BUILDS = {
@@ -62,6 +63,7 @@ class ClaudeCodeAgent(CliAgent[ClaudeCodeConfig]):
         self._early_results: list[dict[str, Any]] = []  # it runs a call while the rest of the reply still streams
         self._extra: dict[str, Any] = {}
         self._last_error: str | None = None
+        self._stop_reason: str | None = None  # of the last reply
 
     @classmethod
     def kit(cls, platform: Platform) -> Kit:
@@ -114,8 +116,9 @@ class ClaudeCodeAgent(CliAgent[ClaudeCodeConfig]):
             case {"type": "stream_event", "event": {"type": "message_start", "message": message}}:
                 self._turn_to(message, event)
                 self._streaming = True
-            case {"type": "stream_event", "event": {"type": "message_delta", "usage": usage}}:
-                self._count(usage)
+            case {"type": "stream_event", "event": {"type": "message_delta", "delta": delta}}:
+                self._stop_reason = delta.get("stop_reason") or self._stop_reason
+                self._count(event["event"].get("usage") or {})
             case {"type": "stream_event", "event": {"type": "message_stop"}}:
                 self.flush()
             case {"type": "assistant", "message": {"model": "<synthetic>", "content": content}}:
@@ -129,19 +132,26 @@ class ClaudeCodeAgent(CliAgent[ClaudeCodeConfig]):
                 if not self._streaming:
                     self.flush()
             case {"type": "result"}:
+                self._count_all(event.get("modelUsage") or {})
                 return self._ending_of(event)
         return None
 
     def _turn_to(self, message: dict[str, Any], event: dict[str, Any]) -> None:
         if message.get("id") != self._message or self._message is None:
             self.flush()
-            self._message, self._last_error = message.get("id"), None
+            self._message, self._stop_reason, self._last_error = message.get("id"), message.get("stop_reason"), None
             self._extra = {"parent_call": str(parent)} if (parent := event.get("parent_tool_use_id")) else {}
             self._count(message.get("usage") or {})
 
     def _count(self, usage: dict[str, Any]) -> None:
         parts = ("input_tokens", "cache_creation_input_tokens", "cache_read_input_tokens")
         self.transcript.count(sum(usage.get(part) or 0 for part in parts), usage.get("output_tokens"))
+
+    def _count_all(self, by_model: dict[str, dict[str, Any]]) -> None:
+        """Only its closing sums hold the requests with which it compacts."""
+        parts = ("inputTokens", "cacheCreationInputTokens", "cacheReadInputTokens")
+        prompt = sum(usage.get(part) or 0 for usage in by_model.values() for part in parts)
+        self.transcript.total(prompt, sum(usage.get("outputTokens") or 0 for usage in by_model.values()))
 
     def _add_blocks(self, blocks: list[dict[str, Any]]) -> None:
         for block in blocks:
@@ -173,6 +183,8 @@ class ClaudeCodeAgent(CliAgent[ClaudeCodeConfig]):
             return self.api_failure(said, result.get("api_error_status"))
         if reason == "completed" and (result["is_error"] or not self.transcript.recorder.record.steps):
             return Fault(Kind.AGENT_CRASHED, f"claude ended without a reply from the model: {said[:500]}")
+        if reason == "completed" and (result.get("stop_reason") or self._stop_reason) in (None, *ABORTED):
+            return Fault(Kind.MODEL_SERVER, "the endpoint gave up on claude's last reply: it has no proper stop_reason")
         return ENDINGS.get(reason) or Fault(Kind.AGENT_CRASHED, f"claude ended with '{reason}': {said[:500]}")
 
 

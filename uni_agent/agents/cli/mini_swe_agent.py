@@ -13,9 +13,10 @@ from typing import Any
 import yaml
 
 from uni_agent.agents.cli.base import CliAgent, CliConfig, Job, Launch
-from uni_agent.errors import Fault
+from uni_agent.errors import Fault, Kind
 from uni_agent.results.record import Stop
 from uni_agent.sandbox import kits, packages
+from uni_agent.sandbox.tunnel.relay import ABORTED
 from uni_agent.schema import Count
 
 REQUIREMENTS = Path(__file__).with_name("mini_requirements.txt")
@@ -48,7 +49,7 @@ class MiniSweAgent(CliAgent[MiniConfig]):
     program = "mini-swe-agent"
     inside = "bin/mini-swe-agent"
     version = "2.4.6"
-    _cut_off = False  # the last reply ended at the token limit
+    _finish_reason: str | None = None  # of the last reply
 
     @classmethod
     def kit(cls, platform: kits.Platform) -> kits.Kit:
@@ -107,14 +108,18 @@ class MiniSweAgent(CliAgent[MiniConfig]):
             case {"role": "api_error", "status": status, "content": content}:
                 return self.api_failure(content, status)
             case {"role": "exit", "extra": {"exit_status": "RepeatedFormatError"}}:
-                return Stop.MAX_TOKENS if self._cut_off else Stop.FINISHED
+                if self._finish_reason in ABORTED:
+                    return Fault(Kind.MODEL_SERVER, f"the endpoint gave up on {self.program}'s last reply")
+                return Stop.MAX_TOKENS if self._finish_reason == "length" else Stop.FINISHED
             case {"role": "exit", "extra": {"exit_status": status}}:
                 return ENDINGS.get(status)
         return None
 
     def _add_reply(self, response: dict[str, Any]) -> None:
-        message, usage = response["choices"][0]["message"], response.get("usage") or {}
-        self._cut_off = response["choices"][0].get("finish_reason") == "length"
+        choice, usage = response["choices"][0], response.get("usage") or {}
+        message, as_sent = choice["message"], choice.get("provider_specific_fields") or {}
+        reasons = as_sent.get("native_finish_reason"), choice.get("finish_reason")  # LiteLLM turns "abort" into "stop"
+        self._finish_reason = reasons[0] if reasons[0] in ABORTED else reasons[1]
         self.transcript.say(message.get("content"))
         self.transcript.think(message.get("reasoning_content"))
         for call in message.get("tool_calls") or ():

@@ -61,6 +61,13 @@ class Transcript:
         reply.prompt_tokens = _count(prompt_tokens) or reply.prompt_tokens
         reply.completion_tokens = _count(completion_tokens) or reply.completion_tokens
 
+    def total(self, prompt_tokens: int, completion_tokens: int) -> None:
+        """The CLI's own sums, which may hold requests that it showed no reply for."""
+        self.end()
+        record = self.recorder.record
+        record.prompt_tokens = max(record.prompt_tokens, _count(prompt_tokens) or 0)
+        record.completion_tokens = max(record.completion_tokens, _count(completion_tokens) or 0)
+
     def end(self, **extra: Any) -> None:
         if reply := self._reply:
             self._reply = None

@@ -18,6 +18,7 @@ from uni_agent.model import ModelLink, Refused
 from uni_agent.model.client import read_body
 
 MAX_REQUEST = 64 << 20
+ABORTED = ("abort", "error")  # why a reply ended, if the engine gave up on it
 COUNT = "messages/count_tokens"
 ROUTES = {f"/v1/{route}": route for route in ("chat/completions", "messages", COUNT, "responses")}
 PASSED_HEADERS = re.compile(r"accept|user-agent|anthropic-(beta|version)|openai-beta|x-app|x-claude-code-[a-z-]+")
@@ -88,6 +89,9 @@ class Relay:
         chunk = await (reply.content.readany() if streamed else read_body(reply))
         if not chunk:
             raise Fault(Kind.MODEL_SERVER, f"{self.link.endpoint} sent an empty reply")
+        if not streamed and _reports_failure(loads(chunk)):
+            said = " ".join(chunk[:300].decode(errors="replace").split())
+            raise Fault(Kind.MODEL_SERVER, f"{self.link.endpoint} gave up on a reply: {said}")
         if route != COUNT:
             self.fault = None
         headers = {"Content-Type": reply.content_type}
@@ -104,6 +108,16 @@ class Relay:
                 self.fault = Fault(Kind.MODEL_CONNECTION, f"{self.link.endpoint} broke off in the middle of a reply")
                 request.transport.close()
         return response
+
+
+def _reports_failure(reply: Any) -> bool:
+    """Whether a 200 holds an error, or what an engine had when it aborted. A client would take that for the model's."""
+    match reply:
+        case {"choices": [{"finish_reason": reason}, *_]}:
+            return reason in ABORTED
+        case {"error": error}:
+            return bool(error)
+    return False
 
 
 async def _read_json(request: web.BaseRequest) -> dict[str, Any] | web.Response:
