@@ -9,7 +9,7 @@ import tarfile
 import pytest
 
 from tests.support.parts import cached, program
-from uni_agent.errors import Fault, Kind
+from uni_agent.errors import BadInput, Fault, Kind
 from uni_agent.sandbox import Sandbox, SandboxSpec, kits
 from uni_agent.sandbox.packages import PYTHON, npm_kit, python_kit
 
@@ -76,6 +76,13 @@ async def test_an_npm_package_is_checked(tmp_path):
         await kits.fetch(npm_kit("tool", str(archive), "sha512-AAAA"), tmp_path)
     integrity = "sha512-" + base64.b64encode(hashlib.sha512(archive.read_bytes()).digest()).decode()
     assert os.listdir(await kits.fetch(npm_kit("tool", str(archive), integrity), tmp_path)) == ["package.json"]
+
+
+def test_a_cache_that_cannot_be_made_is_refused(tmp_path, monkeypatch):
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "file"))
+    with pytest.raises(BadInput, match="Set XDG_CACHE_HOME"):
+        kits.with_kits(SandboxSpec())
 
 
 async def test_without_npm_the_error_has_the_mend(tmp_path, monkeypatch):

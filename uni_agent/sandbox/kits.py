@@ -13,7 +13,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from uni_agent.errors import Fault, Kind
+from uni_agent.errors import BadInput, Fault, Kind
 from uni_agent.sandbox.provider import KITS, SandboxSpec, cache_folder
 from uni_agent.sandbox.quoting import quote
 from uni_agent.sandbox.sandbox import SPAWN_TIMEOUT, Sandbox
@@ -45,7 +45,15 @@ def kits_folder() -> Path:
 
 def with_kits(spec: SandboxSpec) -> SandboxSpec:
     """The spec of a sandbox that can be given kits without an upload."""
-    return spec if spec.kits else dataclasses.replace(spec, kits=kits_folder())
+    if spec.kits:
+        return spec
+    folder = kits_folder()
+    nearest = next(path for path in (folder, *folder.parents) if os.path.exists(path))
+    if not nearest.is_dir() or not (nearest == folder or os.access(nearest, os.W_OK)):
+        raise BadInput(
+            f"an agent's CLI is kept in {folder}, which cannot be made. Set XDG_CACHE_HOME to another folder."
+        )
+    return dataclasses.replace(spec, kits=folder)
 
 
 async def platform_of(sandbox: Sandbox) -> Platform:
