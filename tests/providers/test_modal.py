@@ -26,7 +26,7 @@ async def use(spec, command="true"):
 
 
 async def test_settings_are_translated_and_a_shell_call_is_one_write(modal_cloud):
-    options = {"memory_gb": 8, "cpu": 2, "region": "us-east", "tags": {"team": "x"}}
+    options = {"memory_gb": 8, "cpu": [2, 4], "region": "us-east", "tags": {"team": "x"}}
     async with Sandbox(spec(options=options, lifetime=7200, label="a-run")) as sandbox:
         shell = Shell(sandbox)
         await shell.run("true", timeout=60, limit=100)
@@ -34,7 +34,7 @@ async def test_settings_are_translated_and_a_shell_call_is_one_write(modal_cloud
         assert (await shell.run("pwd", timeout=60, limit=100)).output == b"/testbed\n"
         assert modal_cloud.writes == before + 1
     given = modal_cloud.created[0][1]
-    wanted = {"memory": 8192, "cpu": 2, "timeout": 7200, "block_network": True, "region": "us-east"}
+    wanted = {"memory": 8192, "cpu": (2, 4), "timeout": 7200, "block_network": True, "region": "us-east"}
     assert wanted.items() <= given.items()
     assert {"team": "x", "uni-agent.run": "a-run"}.items() <= given["tags"].items()
 
@@ -94,7 +94,8 @@ async def test_a_kit_is_uploaded_once(modal_cloud, tmp_path):
             assert await sandbox.provider.share_kit("cli-1")
             return (await sandbox.exec(f"{KITS}/cli-1/link")).text
 
-    assert await asyncio.gather(rollout(), rollout()) == ["from the kit\n"] * 2
+    another_worker = asyncio.to_thread(asyncio.run, rollout())
+    assert await asyncio.gather(rollout(), rollout(), another_worker) == ["from the kit\n"] * 3
     assert await asyncio.to_thread(asyncio.run, rollout()) == "from the kit\n"  # as a later run
     assert modal_cloud.uploads == ["/cli-1.tar"]
 

@@ -35,6 +35,7 @@ class ModalConfig(ProviderConfig):
     # Parameters that we add to, or that take an object for which YAML gives the name.
     name: Name | None = None
     timeout: Count | None = None
+    cpu: Amount | tuple[Amount, Amount] | None = None  # type: ignore[assignment]
     memory: Count | tuple[Count, Count] | None = None
     tags: dict[str, Text] = Field(default_factory=dict)
     env: EnvVars | None = None

@@ -10,6 +10,7 @@ from typing import Any
 
 from uni_agent.errors import Kind
 from uni_agent.sandbox.modal.sdk import call, sdk
+from uni_agent.sandbox.programs import turn_at
 from uni_agent.sandbox.pumped import once
 
 VOLUME = "uni-agent-kits"
@@ -33,5 +34,9 @@ async def publish(kit: Path) -> str:
             async with store.batch_upload.aio(force=True) as batch:
                 batch.put_file(archive, f"/{name}")
 
-    await once(("modal kit", name), lambda: call(Kind.SANDBOX_START, f"store {kit.name} on a volume", upload))
+    async def in_turn() -> None:
+        async with turn_at(f"{VOLUME}/{name}"):  # with this machine's other workers
+            await call(Kind.SANDBOX_START, f"store {kit.name} on a volume", upload)
+
+    await once(("modal kit", name), in_turn)
     return f"{MOUNT}/{name}"
