@@ -81,6 +81,8 @@ def test_pull_needs_no_config(tmp_path):
     space = Workspace(tmp_path, [command_row("a", task={"sandbox": {"image": "team/there"}}), command_row("b")])
     (tmp_path / "images/team_there/rootfs").mkdir(parents=True)
     assert uni_agent("images", "pull", "--data-path", space.data).stdout.startswith("0 pulled, 1 already there")
+    chosen = uni_agent("images", "pull", "--data-path", space.data, "--instance-ids", "a,b")
+    assert chosen.stdout.startswith("0 pulled, 1 already there")
     refused = uni_agent("images", "pull", "not an image")
     assert (refused.returncode, "not an image reference" in refused.stderr) == (2, True)
 

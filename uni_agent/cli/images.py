@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 
+from uni_agent.cli import flags
 from uni_agent.errors import BadInput, Fault
 
 
@@ -51,7 +52,7 @@ def _images_of_rows(args: argparse.Namespace) -> list[str]:
     from uni_agent.runner.plan import Plan
     from uni_agent.tasks.base import BUILTIN
 
-    given = {name: getattr(args, name) for name in ("data_path", "limit", "instance_ids", "set")}
+    given = {name: flags.given(args)[name] for name in ("data_path", "limit", "instance_ids", "set")}
     options = parse_options(RunOptions, {**given, "task_config": args.task_config or ""})
     if args.task_config:
         config = TaskConfigFile.load(args.task_config, options.set)
