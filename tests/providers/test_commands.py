@@ -219,3 +219,14 @@ async def test_doctor_asks_on_the_wire_of_each_agent(route):
                 await calls_a_tool(ModelLink(pool, Endpoint(model.base_url, None, "m"), ModelConfig()), route) == called
             )
             await pool.close()
+
+
+def test_the_demo_uses_docker_where_there_is_no_bubblewrap(docker, tmp_path, monkeypatch):
+    (tmp_path / "bin").mkdir()
+    (tmp_path / "bin/docker").symlink_to(shutil.which("docker"))
+    monkeypatch.setenv("PATH", str(tmp_path / "bin"))
+    monkeypatch.delenv("BASE_URL", raising=False)
+    result = tmp_path / "result.json"
+    done = uni_agent("demo", "--set", f"sandbox.image={DEBIAN}", "--log-dir", tmp_path, "--result-path", result)
+    assert (done.returncode, done.stdout.startswith("Using Docker")) == (0, True), done
+    assert json.loads(result.read_text())["counts"] == {"resolved": 2, "wrong_answer": 1, "timeout": 0, "error": 0}
