@@ -141,3 +141,13 @@ def test_without_root(kind):
         env = {**os.environ, "UNI_AGENT_SANDBOX_DIR": folder}
         said = subprocess.check_output([sys.executable, "-c", ROOTLESS, kind, program("bwrap")], env=env, text=True)
         assert said == "0 /testbed\nCapEff:\t0000000000000000\n" and not list(Path(folder).iterdir())
+
+
+async def test_a_command_runs_once_though_the_bash_kept_for_it_is_dying():
+    async with Sandbox(SandboxSpec()) as sandbox:
+        kept = int((await sandbox.exec("echo $$", tidy=True)).output)
+        killer = await sandbox.open_channel()
+        await killer.send(f"kill -STOP {kept}; {killer.frame('')}; sleep 0.3; kill -KILL {kept}")
+        assert await killer.acknowledges(60)
+        done = await sandbox.exec("cat >>log; cat log", stdin=b"once")
+    assert (done.status, done.output) == (0, b"once")

@@ -41,14 +41,13 @@ class Channel:
                 return True
         return False
 
-    async def is_open(self) -> bool:
-        """Whether an idle channel still lives, as far as is known without a round trip."""
+    async def acknowledges(self, timeout: float) -> bool:
+        """Wait for the frame that a script sends before all else. False if the channel's bash never began it."""
         try:
-            async with asyncio.timeout(0):
-                await self.stream.read()
+            async with asyncio.timeout(timeout):
+                return await self.until_frame(lambda _: None) is not None
         except TimeoutError:
-            return True
-        return False  # it has ended, or someone else writes to it
+            return False
 
     async def send(self, script: str) -> None:
         data = encode(script)

@@ -150,30 +150,32 @@ class Sandbox:
         `tidy` promises that it leaves no background job, so its channel can serve the next command.
         """
         user = self._user(user)
-        channel = await self._take_channel(user)
-        process = Process(channel, os.urandom(6).hex())
-        prelude = self.prelude(cwd, {**(env or {}), TAG: process.tag})
-        await channel.send(wrap(channel, prelude, command, len(stdin), split_stderr))
-        if stdin:
-            self._in_background(_feed(channel, stdin))
+        tag = os.urandom(6).hex()
+        prelude = self.prelude(cwd, {**(env or {}), TAG: tag})
+
+        async def begin(channel: Channel, first: str = "") -> None:
+            await channel.send(first + wrap(channel, prelude, command, len(stdin), split_stderr))
+            if stdin:
+                self._in_background(_feed(channel, stdin))
+
+        idle = self._idle.pop(user, None)
+        process = Process(idle or await self.open_channel(user), tag)
         try:
+            await begin(process.channel, f"{idle.frame('')}; " if idle else "")
+            if idle and not await idle.acknowledges(SPAWN_TIMEOUT):  # the agent has killed it, and nothing has run
+                await self.close_channel(idle)
+                process = Process(await self.open_channel(user), tag)
+                await begin(process.channel)
             yield process
         finally:
             if process.status is None and not tidy:
                 await self.kill(process)
             if tidy and process.status is not None and not process.lost and user not in self._idle:
-                self._idle[user] = channel
+                self._idle[user] = process.channel
             else:
-                self.retire(channel)
+                self.retire(process.channel)
         if process.lost:
             await self.check()
-
-    async def _take_channel(self, user: str) -> Channel:
-        if channel := self._idle.pop(user, None):
-            if await channel.is_open():
-                return channel
-            await self.close_channel(channel)
-        return await self.open_channel(user)
 
     async def exec(
         self,
