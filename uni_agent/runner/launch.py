@@ -61,7 +61,8 @@ class Launch:
                 journal = stack.enter_context(contextlib.closing(self._start_journal(run, path, plan, about)))
                 batch = self._batch = Batch(options, plan, journal)
                 batch.progress.note = self._backend.note
-                doing = f"resumed, {todo} of {batch.progress.total} rollouts left" if resumed else f"{todo} rollouts"
+                planned = f"{todo} rollout{'s' * (todo != 1)}"
+                doing = f"resumed, {todo} of {batch.progress.total} rollouts left" if resumed else planned
                 say(f"Run {options.run_id}: {doing}{f'; logs in {log_dir}' if log_dir else ''}")
                 try:
                     if todo:

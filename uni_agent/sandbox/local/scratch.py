@@ -89,14 +89,27 @@ def _build_system_layer(layer: Path) -> Path:
     for source in (Path(match) for pattern in ETC for match in glob.glob(f"/etc/{pattern}")):
         target = layer / source.relative_to("/")
         target.parent.mkdir(parents=True, exist_ok=True)
-        with contextlib.suppress(PermissionError, FileNotFoundError, shutil.Error):
+        with contextlib.suppress(PermissionError, FileNotFoundError):
             if source.is_dir():
-                shutil.copytree(source, target, symlinks=True)
+                _copy_folder(str(source), str(target))
             else:
                 shutil.copyfile(source, target)
     for name, text in OWN_FILES.items():
         (layer / "etc" / name).write_text(text)
     return layer
+
+
+def _copy_folder(source: str, target: str) -> None:
+    """Without modes and times, which take `shutil.copytree` most of its time on the hundreds of links in /etc."""
+    os.mkdir(target)
+    for entry in list(os.scandir(source)):
+        with contextlib.suppress(PermissionError, FileNotFoundError):
+            if entry.is_symlink():
+                os.symlink(os.readlink(entry), f"{target}/{entry.name}")
+            elif entry.is_dir():
+                _copy_folder(entry.path, f"{target}/{entry.name}")
+            elif entry.is_file():
+                shutil.copyfile(entry, f"{target}/{entry.name}")
 
 
 def remove_tree(folder: Path) -> None:
