@@ -4,6 +4,7 @@ python benchmarks/statistics_coverage.py [TRIALS]
 """
 
 import itertools
+import math
 import random
 import sys
 
@@ -44,7 +45,9 @@ def comparisons(population, tasks, n_a, n_b, trials, gain=0.0):
             for each in chances
         ]
         _, low, high = statistics.paired_difference(pairs)
-        different += statistics.paired_p_value(pairs) < 0.05
+        differences = [pair.difference for pair in pairs]
+        if abs(sum(differences)) > math.hypot(*differences):  # within one standard error, p is far above 0.05
+            different += statistics.paired_p_value(pairs) < 0.05
         covered += low <= gain * (1 - mean) <= high
     return different / trials, covered / trials
 
@@ -57,7 +60,9 @@ def main(trials):
     for tasks, (n_a, n_b) in itertools.product((10, 50, 500), ((1, 1), (8, 8), (1, 8))):
         covered = [coverage(name, tasks, n_b, trials)[0] for name in POPULATIONS]
         count = trials if tasks < 500 else trials // 5
-        equal = [comparisons(name, tasks, n_a, n_b, count)[0] for name in POPULATIONS]
+        # With many tasks and unequal n the rate is near its limit, and a few hundred trials cannot tell 4% from 7%.
+        equal_count = trials * 5 if tasks == 500 and n_a != n_b else count
+        equal = [comparisons(name, tasks, n_a, n_b, equal_count)[0] for name in POPULATIONS]
         unequal = [comparisons(name, tasks, n_a, n_b, count, gain=0.15)[1] for name in POPULATIONS]
         print(f"{tasks}, {n_a} against {n_b}: {span(covered)} | {span(equal)} | {span(unequal)}", flush=True)
 

@@ -98,6 +98,26 @@ def test_equal_runs_at_other_sizes(tasks, n_a, n_b):
     assert sum(different) / len(different) <= 0.05
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("population", POPULATIONS)
+def test_one_rollout_against_eight_on_500_tasks_with_no_sampling_error(population):
+    """In equal runs, A's verdict is any of a task's nine. So the chance of each score of A can be worked out."""
+    rng, draw = random.Random(0), POPULATIONS[population][1]
+    chances = [draw(rng) for _ in range(500)]
+    totals = sorted((sum(rng.random() < each for _ in range(9)) for each in chances), reverse=True)
+    scores = [1.0]
+    for total in totals:
+        scores = [
+            (same * (9 - total) + less * total) / 9 for same, less in zip([*scores, 0], [0, *scores], strict=True)
+        ]
+
+    def differs(score):  # A resolves the easiest tasks, which gives the smallest p that its score can have
+        pairs = [Pair(int(at < score), 1, total - (at < score), 8) for at, total in enumerate(totals)]
+        return statistics.paired_p_value(pairs) < 0.05
+
+    assert 0.02 < sum(chance for score, chance in enumerate(scores) if chance < 1e-4 or differs(score)) <= 0.05
+
+
 def test_a_planted_difference_is_found_and_covered():
     different, covered = comparisons("even", 200, 1, 1, 100, gain=0.35)
     assert different >= 0.9
