@@ -84,18 +84,27 @@ def test_instance_ids_and_outcomes_are_enough(tmp_path, capsys):
     assert "no manifest" in command(capsys, "compare", tmp_path / "a.json", tmp_path / "a.json").out
 
 
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_result_that_windows_saved_again(tmp_path, capsys, encoding):
+    saved = tmp_path / "saved.json"
+    saved.write_text(write_run(tmp_path, "b", {"é": "R"}).read_text("utf-8"), encoding, newline="\r\n")
+    out = command(capsys, "compare", write_run(tmp_path, "a", {"é": "W"}), saved, "--json").out
+    assert json.loads(out)["gained"] == ["é"]
+
+
 @pytest.mark.parametrize(
     ("content", "message"),
     [
         (None, "No such file"),
         (b"", "is not JSON"),
         (b"[" * 5000, "is not JSON"),
+        (b"PAR1\x15\x80", "is not UTF-8 text"),
         (b"[]", "no list `rollouts`"),
         (b'{"format_version": 2}', "Upgrade uni-agent"),
         (b'{"rollouts": [3]}', "rollouts[0] has no instance_id"),
         (b'{"rollouts": [{"instance_id": "a", "outcome": []}]}', "the outcome of rollouts[0]"),
     ],
-    ids=range(7),
+    ids=range(8),
 )
 def test_bad_files(tmp_path, capsys, content, message):
     if content is not None:

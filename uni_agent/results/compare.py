@@ -11,6 +11,7 @@ from typing import Any
 import orjson
 
 from uni_agent.errors import BadInput
+from uni_agent.files import encoding_of
 from uni_agent.results import statistics
 from uni_agent.results.journal import Run
 from uni_agent.results.record import FORMAT_VERSION, Outcome
@@ -71,9 +72,13 @@ def _read_result(path: Path) -> dict[str, Any]:
                 data += chunk
                 if len(data) > LARGEST_RESULT:
                     raise BadInput(f"{path} is larger than {LARGEST_RESULT >> 30} GiB. {mend}")
-        result = orjson.loads(data)
+        text = data.decode(encoding_of(bytes(data[:4])))
+        del data
+        result = orjson.loads(text)
     except OSError as error:
         raise BadInput(f"{path}: {error.strerror}. {mend}") from None
+    except UnicodeError:
+        raise BadInput(f"{path} is not UTF-8 text. {mend}") from None
     except orjson.JSONDecodeError as error:
         raise BadInput(f"{path} is not JSON (line {error.lineno}). {mend}") from None
     version = result.get("format_version", FORMAT_VERSION) if isinstance(result, dict) else None
