@@ -32,7 +32,8 @@ def test_the_report_has_each_figure(tmp_path, report):
     write_run(tmp_path, "r", TASKS, fields=lambda *key: more.get(key, {}))
     lines = lines_of(report("--run-id", "r").out)
     assert lines[0] == "Run r: stopped"
-    assert lines[3].startswith("Resolve rate 37.5% 3 of 8; 95% interval ")
+    assert "no model's score" in lines[2]
+    assert lines[4].startswith("Resolve rate 37.5% 3 of 8; 95% interval ")
     assert {
         "Of those graded 50.0% 3 of 6",
         "pass@2 50.0%",

@@ -88,6 +88,8 @@ def _score(run: dict[str, Any]) -> Iterator[str]:
     yield f"Run {run['run_id']}: {run['state']}" + (f" ({text.cut(run['stopped'], 400)})" if run["stopped"] else "")
     model = f", model {run['model']}" if run["model"] else ""
     yield f"{run['num_prompts']:,} tasks, n = {run['n']}{model}, started {_date(run['started_at'])}"
+    if run["model"] == "scripted":
+        yield "The replies were scripted: this is no model's score."
     yield ""
     interval = "95% interval {:.1%} to {:.1%}".format(*run["ci95"])
     yield f"Resolve rate     {run['resolve_rate']:>6.1%}  {counts['resolved']:,} of {run['planned']:,}; {interval}"
