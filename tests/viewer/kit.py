@@ -91,6 +91,6 @@ def write_tokens(folder, count, texts=True):
         "response_mask": mask,
         "response_logprobs": [-5.0, *(-(rng.expovariate(1.8) ** 2) * each for each in mask[1:])],
     }
-    (folder / "tokens.json").write_text(json.dumps({"trajectories": [trajectory, {**trajectory, "prompt_ids": [1]}]}))
+    (folder / "tokens.json").write_text(json.dumps({"trajectories": [{**trajectory, "prompt_ids": [1]}, trajectory]}))
     if texts:
         (folder / "token_texts.json").write_text(json.dumps({"format_version": 1, "texts": dict(enumerate(words))}))

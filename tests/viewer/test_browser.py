@@ -166,7 +166,7 @@ def test_tokens(page, logs, url, count, texts):
     at = re.search(r"[\d,]+", end.get_attribute("title"))[0].replace(",", "")
     expect(page.locator(f'[data-at="{at}"]')).to_be_attached()
     assert page.locator(".tokens .token").count() < 20_000
-    page.get_by_role("button", name="Trajectory 2").click()
+    page.get_by_role("button", name="Trajectory 1").click()
     page.reload()
     expect(page.locator(".tokens .prompt")).to_have_count(1)
 

@@ -142,8 +142,9 @@ function endings(run, filtered) {
 }
 
 function usage(run) {
-  const rows = ["steps", "prompt_tokens", "completion_tokens"].map((name) => [
-    words(name),
+  const labels = { steps: "steps", prompt_tokens: "tokens in", completion_tokens: "tokens out" };
+  const rows = Object.entries(labels).map(([name, label]) => [
+    label,
     ...["sum", "median", "max"].map((figure) => compact(run[name][figure])),
   ]);
   const passes = Object.entries(run.pass_at_k)

@@ -29,20 +29,19 @@ export async function tokens(folder) {
   const box = h(".page");
   const show = (index) => {
     const onclick = (at) => () => {
-      history.replaceState(null, "", changed({ trajectory: at }));
+      history.replaceState(null, "", changed({ trajectory: at + 1 }));
       show(at);
     };
-    const choices = all.map((_, at) =>
-      h("button", { onclick: onclick(at), "aria-current": at === index }, `Trajectory ${at + 1}`),
-    );
+    const label = (at) => `Trajectory ${at + 1}${at === all.length - 1 ? " (main)" : ""}`;
+    const choices = all.map((_, at) => h("button", { onclick: onclick(at), "aria-current": at === index }, label(at)));
     fill(
       box,
       all.length > 1 && h("span.switch", choices),
       trajectory(all[index], names?.format_version === 1 ? names.texts : {}),
     );
   };
-  const wanted = Number(here().query.trajectory);
-  show(all[wanted] ? wanted : 0);
+  const wanted = Number(here().query.trajectory) - 1;
+  show(all[wanted] ? wanted : all.length - 1);
   return box;
 }
 
