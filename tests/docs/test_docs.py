@@ -1,7 +1,10 @@
 """The examples in the docs run as they are written."""
 
+import argparse
+import importlib
 import os
 import re
+import shlex
 import socket
 import subprocess
 import sys
@@ -65,5 +68,24 @@ def test_the_page_on_tasks(tmp_path):
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    targets = re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text())
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+    for name, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose(page)):
+        target = page.parent / (name or page.name)
+        assert target.exists()
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", prose(target).lower(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", heading).replace(" ", "-") for heading in headings], name
+
+
+def prose(page):
+    return re.sub(r"^```.*?^```", "", page.read_text(), flags=re.DOTALL | re.MULTILINE)
+
+
+def test_each_command_has_the_flags_and_example_files_that_the_pages_give_it():
+    text = "".join(page.read_text() for page in PAGES).replace("\\\n", " ")
+    commands = re.findall(r"^ *uni-agent ([a-z-]+)([^&\n]*)", text, re.MULTILINE)
+    assert len(commands) > 20
+    for name, words in commands:
+        parser = argparse.ArgumentParser(prog=name, allow_abbrev=False)
+        importlib.import_module(f"uni_agent.cli.{name.replace('-', '_')}").add_arguments(parser)
+        assert parser.parse_known_args(shlex.split(words.removesuffix(" ..."), comments=True))[1] == [], words
+    assert [path for path in re.findall(r"\bexamples/[\w/.]*\w", text) if not (ROOT / path).exists()] == []
