@@ -84,7 +84,7 @@ class _Regrader:
         before, record = self.old.records.get((item.uid, item.rollout_index)), item.new_record(1)
         try:
             if not before or not (before.has_verdict or before.error_kind == Kind.GRADING_FAILED):
-                why = f"the agent did not finish in run '{self.old.run_id}'"
+                why = f"the agent did not finish in run '{self.old.run_id}' (resume that run first)"
                 raise Fault(Kind.NOT_REGRADABLE, f"{why}: {before.error}" if before else why)
             source = self.log_dir / layout.log_id(self.old.run_id, item.uid, item.rollout_index)
             if before.has_verdict and not (source / layout.PATCH).exists() and before.flags and not before.reward:
