@@ -83,10 +83,12 @@ async def test_each_agent_solves_a_task_and_leaves_one_exact_trajectory(tmp_path
         "claude_code": [("Read", {"file_path": "/testbed/a.png"}), ("Write", {"content": "a  \n", "file_path": "b"})],
         "codex": [("view_image", {"path": "/testbed/a.png"})],
     }
+    mini = agent == "mini_swe_agent"  # it drops a reply with an unknown tool, which is a fork, and escapes "<"
+    unknown = [] if mini else [("no_such_tool", {"count": 1})]
     replies = [
         play.say("Let me look.  ", "cd /testbed && ls"),
         play.say("Two at once, naïve 🌍.", f"echo {PNG} | base64 -d >a.png", "echo '<|im_''end|> seen'"),
-        play.say("", *own.get(agent, ["cat a.png"]), ("no_such_tool", {"count": 1})),
+        play.say("", *own.get(agent, ["cat a.png"]), *unknown),
         play.say("Before.", "touch done") + "\nAfter the call.",
         play.last(),
     ]
@@ -95,7 +97,7 @@ async def test_each_agent_solves_a_task_and_leaves_one_exact_trajectory(tmp_path
     (trajectory,) = play.trajectories("a")
     assert_exact(trajectory, play.records("a"))
     assert trajectory["num_turns"] == len(replies)
-    assert "<|im_end|> seen" in play.prompts["a"][-1]
+    assert (r"\u003c|im_end|\u003e seen" if mini else "<|im_end|> seen") in play.prompts["a"][-1]
     assert ("[An image was left out" in play.prompts["a"][-1]) == (agent in own)
 
 
