@@ -28,7 +28,7 @@ def routing(ids):
 def records(folder, marker):
     """What was sampled for the prompts that hold `marker`."""
     path = Path(folder, "records.jsonl")
-    lines = map(json.loads, path.read_text().splitlines() if path.exists() else [])
+    lines = map(json.loads, path.read_text().split("\n")[:-1] if path.exists() else [])  # whole lines only
     return [Record(**line["record"]) for line in lines if marker in line["text"]]
 
 

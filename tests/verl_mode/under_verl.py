@@ -180,9 +180,9 @@ def take(partition, count):
 
 
 def sample(batch):
-    """With each uid replaced by its place in the batch."""
+    """With each uid replaced by its place in the batch, and in that order."""
     uids, found = list(batch["uid"]), take("val" if "validate" in batch else "train", len(batch))
-    return {f"{uids.index(key[:36])}{key[36:]}": fields for key, fields in found.items()}
+    return dict(sorted((f"{uids.index(key[:36])}{key[36:]}", fields) for key, fields in found.items()))
 
 
 def statuses(batch):
@@ -401,6 +401,6 @@ def test_the_page_on_training_gives_a_valid_config():
         config = hydra.compose("ppo_trainer", shown.decode().splitlines())
     validate_config(config, need_reference_policy(config), need_critic(config))
     assert AgentFrameworkRolloutAdapter(config, None)._settings.concurrency == 512
-    config.actor_rollout_ref.rollout.custom.agent_framework.gateway_count = 0
+    OmegaConf.update(config, f"{KEY}.gateway_count", 0, force_add=True)
     with pytest.raises(BadInput, match=r"agent_framework\.gateway_count"):
         AgentFrameworkRolloutAdapter(config, None)
