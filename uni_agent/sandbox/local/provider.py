@@ -18,10 +18,12 @@ from uni_agent.sandbox.local.images import find_image, image_folder
 from uni_agent.sandbox.local.pipes import PipeStream
 from uni_agent.sandbox.local.scratch import Scratch, remove_abandoned, scratch_root
 from uni_agent.sandbox.provider import Provider, ProviderConfig, SandboxSpec, Stream
+from uni_agent.sandbox.pumped import shared
 from uni_agent.sandbox.quoting import encode, quote
 
 START_TIMEOUT = 300
 FULL_DISK = 1 << 20  # with less room than this, a test may have failed for that reason alone
+STARTS_AT_ONCE = 4 * (os.cpu_count() or 1)  # were all to start together, none would reach the model before the last
 
 
 class LocalProvider(Provider):
@@ -60,6 +62,10 @@ class LocalProvider(Provider):
         return await asyncio.to_thread(remove_abandoned, label)
 
     async def start(self) -> None:
+        async with shared("local starts", lambda: asyncio.Semaphore(STARTS_AT_ONCE)):
+            await self._start()
+
+    async def _start(self) -> None:
         image = find_image(self.spec.image)
         self._scratch = Scratch.acquire(self.spec.label)
         self._folder = self._scratch.new_folder()
