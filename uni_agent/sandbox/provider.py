@@ -64,6 +64,7 @@ class Provider(ABC):
     grading_network: ClassVar[bool] = True  # the default of `sandbox.grading_network`
     carries_tunnel: ClassVar[bool] = True  # if not, CLI agents connect to the endpoint directly by default
     can_build: ClassVar[bool] = False  # it makes an image from `spec.build`
+    known_folder: str | None = None  # one that it knows to exist at the start, which spares a task making it
 
     def __init__(self, spec: SandboxSpec) -> None:
         self.spec = spec

@@ -34,7 +34,8 @@ class CommandTask(Task[CommandMetadata]):
 
     async def prepare(self, sandbox: Sandbox) -> None:
         sandbox.workdir = WORKDIR
-        await self._must_run(sandbox, "setup", self.metadata.setup)
+        if self.metadata.setup or sandbox.provider.known_folder != WORKDIR:
+            await self._must_run(sandbox, "setup", self.metadata.setup)
 
     async def solve(self, sandbox: Sandbox) -> None:
         await self._must_run(sandbox, "solution", self.metadata.solution or "")

@@ -67,6 +67,7 @@ class LocalProvider(Provider):
 
     async def _start(self) -> None:
         image = find_image(self.spec.image)
+        self.known_folder = None if image.rootfs else image.workdir
         self._scratch = Scratch.acquire(self.spec.label)
         self._folder = self._scratch.new_folder()
         command = bwrap.command_line(self.spec, image, self._scratch, self._folder)
