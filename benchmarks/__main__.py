@@ -14,7 +14,8 @@ ROWS = (
     ("Launch to first request, over a bare Python", "launch_ratio", "launch_seconds", 10),
     ("512 rollouts at once, over 10 s", "crowd_ratio", "crowd_seconds", 2),
     ("  peak memory of the runner, MB", "crowd_megabytes", None, 400),
-    ("A gateway turn, over the engine alone", "gateway_ratio", None, 1.5),
+    ("A gateway turn, over the engine alone", "turn_ratio", None, 1.5),
+    ("  if the engine does not echo the prompt", "no_echo_turn_ratio", None, 1.5),
 )
 
 
@@ -45,7 +46,7 @@ def main():
             other.python()
         os.execv(LOOPBACK_ONLY[0], [*LOOPBACK_ONLY, sys.executable, "-m", "benchmarks", "--offline", *sys.argv[1:]])
     print("Measuring Uni-Agent", flush=True)
-    results = {UniAgent.name: {**rollouts.measure(), "gateway_ratio": gateway.measure(sessions=1)["turn_ratio"]}}
+    results = {UniAgent.name: rollouts.measure() | gateway.measure(sessions=1)}
     for other in others:
         print(f"Measuring {other.name}", flush=True)
         results[other.name] = rollouts.measure(other, repeats=1, crowds=1)

@@ -3,6 +3,7 @@
 The gateway (the real command) and the engine are processes of their own. The engine answers at once, so nothing
 hides the gateway's work: it parses the prompt, as any engine must, and echoes it, as vLLM does. The direct client
 holds the same tokens as a list. Both clients serialise their request and parse the reply inside the timed span.
+The `no_echo` figures are against an engine that sends no prompt back, which makes the direct request cheaper.
 """
 
 import asyncio
@@ -31,13 +32,14 @@ REPLY = "I will read the file next.\n\n" + qwen.call_text("qwen3_coder", "shell"
 LINE = "    result = compute(value, index + offset)  # keep the order\n"  # 15 tokens
 
 
-async def serve_engine():
+async def serve_engine(echo):
     ids = [*qwen.load_tokenizer().encode(REPLY).ids, qwen.IM_END]
 
     async def complete(request):
         body = orjson.loads(await request.read())
         sampled = ids if body["max_tokens"] < 1000 else [1200] * body["max_tokens"]
-        choice = {"text": "", "token_ids": sampled, "prompt_token_ids": body["prompt"], "finish_reason": "stop"}
+        choice = {"text": "", "token_ids": sampled, "finish_reason": "stop"}
+        choice["prompt_token_ids"] = body["prompt"] if echo else None
         choice["logprobs"] = {"token_logprobs": [-0.25] * len(sampled)}
         return web.Response(body=orjson.dumps({"choices": [choice]}), content_type="application/json")
 
@@ -139,16 +141,24 @@ async def memory(http, admin, pid, sessions):
         await agent.turn(lines=1)
         assert agent.tokens >= 64_000
     status = dict(line.split(":", 1) for line in Path(f"/proc/{pid}/status").read_text().splitlines())
-    return {"live_sessions": sessions, "memory_mb": int(status["VmHWM"].split()[0]) / 1024}
+    return {"live_sessions": sessions, "memory_mb": int(status["VmHWM"].split()[0]) * 1024 / 1e6}
 
 
-async def _measure(sessions):
-    with started(__file__, "engine") as (_, engine_url):
+@contextlib.asynccontextmanager
+async def rig(engine):
+    with started(__file__, "engine", engine) as (_, engine_url):
         flags = ["--model-path", qwen.checkpoint(), "--engine-url", engine_url]
         with started("-m", "uni_agent", "gateway", *flags) as (pid, url):
             async with aiohttp.ClientSession() as http, Admin(url, "benchmark") as admin:
-                figures = await long_turn(http, admin, engine_url) | await throughput(http, admin, pid)
-                return figures | await memory(http, admin, pid, sessions)
+                yield http, admin, engine_url, pid
+
+
+async def _measure(sessions):
+    async with rig("echo") as (http, admin, engine_url, pid):
+        figures = await long_turn(http, admin, engine_url) | await throughput(http, admin, pid)
+        figures |= await memory(http, admin, pid, sessions)
+    async with rig("no-echo") as (http, admin, engine_url, _):
+        return figures | {f"no_echo_{key}": value for key, value in (await long_turn(http, admin, engine_url)).items()}
 
 
 def measure(sessions: int = 1000) -> dict:
@@ -156,7 +166,7 @@ def measure(sessions: int = 1000) -> dict:
 
 
 if __name__ == "__main__":
-    if sys.argv[1:] == ["engine"]:
-        asyncio.run(serve_engine())
+    if sys.argv[1:2] == ["engine"]:
+        asyncio.run(serve_engine(sys.argv[2] == "echo"))
     else:
         print(json.dumps(measure(*map(int, sys.argv[1:])), indent=2))

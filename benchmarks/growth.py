@@ -1,6 +1,7 @@
 """Each kind of work at its usual size and at ten times that."""
 
 import contextlib
+import json
 import os
 import re
 import sys
@@ -84,4 +85,4 @@ def measure():
 
 
 if __name__ == "__main__":
-    print(measure())
+    print(json.dumps(measure(), indent=2))
