@@ -28,7 +28,7 @@ def many_rows(folder, count):
     with OURS.model(1) as model:
 
         def stop_at_first_request(process):
-            model.on_last_turn = process.terminate
+            model.on_turn = lambda _: process.terminate()
 
         start = timed(OURS.command_for_rows(folder, model.base_url, *flags), model, stop_at_first_request, (130,))
     figures["start_seconds"] = model.asked_at[0] - start.started
@@ -54,17 +54,22 @@ def fill_journal(log_dir):
 
 
 def long_rollout(folder, steps):
-    """All bytes that the runner has written by the last step, less its requests, which hold the whole history."""
+    """All bytes that the runner writes from the second step to the last, less its requests, which hold the whole history."""
     written = []
     with OURS.model(steps) as model:
 
         def watch(process):
             counters = Path(f"/proc/{process.pid}/io")
-            model.on_last_turn = lambda: written.append(int(re.search(r"wchar: (\d+)", counters.read_text())[1]))
+
+            def note(turn):
+                if turn in (2, steps):
+                    written.append(int(re.search(r"wchar: (\d+)", counters.read_text())[1]) - model.request_bytes)
+
+            model.on_turn = note
 
         timed(OURS.command(folder, 1, model.base_url), model, watch)
     return {
-        "bytes_per_step": (written[0] - model.request_bytes) / steps,
+        "bytes_per_step": (written[1] - written[0]) / (steps - 2),
         "milliseconds_per_step": (model.asked_at[-1] - model.asked_at[1]) / (steps - 2) * 1000,
     }
 

@@ -20,7 +20,7 @@ class LeanModel:
         self.hold_for = hold_for  # answer nobody until this many have asked
         self.asked_at = []
         self.request_bytes = 0
-        self.on_last_turn = lambda: None
+        self.on_turn = lambda turn: None
         self._held = []
 
     def __enter__(self):
@@ -42,8 +42,7 @@ class LeanModel:
         self.request_bytes += len(request)
         last = request.rfind(TURN) + len(TURN)
         turn = int(request[last : last + 6]) + 1 if last >= len(TURN) else 1
-        if turn >= self.turns:
-            self.on_last_turn()
+        self.on_turn(turn)
         self._held.append((transport, self._reply(turn)))
         if len(self.asked_at) >= self.hold_for:
             for waiting, reply in self._held:
