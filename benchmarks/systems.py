@@ -26,13 +26,18 @@ class Measured:
 
 
 class System:
+    may_repeat = False
+
     def model(self, turns, **settings):
         return LeanModel(turns, self.tool, self.ending, **settings)
 
     def run(self, folder, rollouts, turns, **settings):
         with self.model(turns, **settings) as model:
             measured = timed(self.command(Path(folder), rollouts, model.base_url), model)
-        assert len(model.asked_at) == rollouts * turns, f"{self.name} made {len(model.asked_at)} requests"
+        extra = len(model.asked_at) - rollouts * turns
+        assert extra == 0 or (extra > 0 and self.may_repeat), f"{self.name} made {len(model.asked_at)} requests"
+        if extra:
+            print(f"  {self.name} sent {extra} requests again", flush=True)
         return measured
 
 
@@ -59,7 +64,7 @@ class Other(System):
     requirements: tuple
     script: str
     ending: tuple
-    tool = "bash"
+    tool, may_repeat = "bash", True
 
     def python(self):
         return reference_env(*self.requirements)
@@ -74,7 +79,7 @@ MINI = Other(
     "mini.py",
     ("bash", {"command": "echo COMPLETE_TASK_AND_SUBMIT_FINAL_OUTPUT"}),
 )
-INSPECT = Other("Inspect AI", ("inspect-ai", "openai"), "inspect_react.py", ("submit", {"answer": "hi"}))
+INSPECT = Other("Inspect AI", ("inspect-ai==0.3.298", "openai"), "inspect_react.py", ("submit", {"answer": "hi"}))
 
 
 def timed(command, model=None, on_start=lambda process: None, statuses=(0,)):

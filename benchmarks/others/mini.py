@@ -23,6 +23,8 @@ def main():
     from minisweagent.models import get_model
 
     config = get_config_from_spec("mini.yaml")
+    # Among hundreds of threads a request now and then hangs, which by default would add ten minutes.
+    config["model"].setdefault("model_kwargs", {})["timeout"] = 60
 
     def rollout(number):
         settings = {**config["agent"], "step_limit": 0, "cost_limit": 0, "output_path": folder / f"{number}.json"}
