@@ -10,7 +10,6 @@ from pathlib import Path
 
 import pyarrow.parquet
 
-from benchmarks.rollouts import run
 from benchmarks.systems import UniAgent, timed
 from tests.support.runs import command_row
 from uni_agent.results import layout
@@ -76,8 +75,16 @@ def long_rollout(folder, steps):
 
 def all_at_once(folder, count):
     """The model answers nobody until all have asked. A single failed or retried rollout fails the benchmark."""
-    measured = run(OURS, count, 3, delay=5, hold_for=count)
-    return {"seconds": measured.seconds, "megabytes": measured.megabytes}
+    before, taken = available_megabytes(), []
+    with OURS.model(3, delay=5, hold_for=count) as model:
+        model.on_turn = lambda _: len(model.asked_at) == 2 * count and taken.append(before - available_megabytes())
+        measured = timed(OURS.command(folder, count, model.base_url), model)
+    assert len(model.asked_at) == 3 * count
+    return {"seconds": measured.seconds, "megabytes": measured.megabytes, "whole_machine_megabytes": taken[0]}
+
+
+def available_megabytes():
+    return int(re.search(r"MemAvailable:\s*(\d+)", Path("/proc/meminfo").read_text())[1]) * 1024 / 1e6
 
 
 def measure():
