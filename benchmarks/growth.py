@@ -53,7 +53,7 @@ def fill_journal(log_dir):
 
 
 def long_rollout(folder, steps):
-    """All bytes that the runner writes from the second step to the last, less its requests, which hold the whole history."""
+    """All that the runner writes from the second step to the last, less its requests, which hold the history."""
     written = []
     with OURS.model(steps) as model:
 
