@@ -76,10 +76,12 @@ def long_rollout(folder, steps):
 def all_at_once(folder, count):
     """The model answers nobody until all have asked. A single failed or retried rollout fails the benchmark."""
     before, taken = available_megabytes(), []
-    with OURS.model(3, delay=5, hold_for=count) as model:
-        model.on_turn = lambda _: len(model.asked_at) == 2 * count and taken.append(before - available_megabytes())
-        measured = timed(OURS.command(folder, count, model.base_url), model)
-    assert len(model.asked_at) == 3 * count
+
+    def note(requests):
+        if requests == 2 * count:
+            taken.append(before - available_megabytes())
+
+    measured = OURS.run(folder, count, 3, on_request=note, delay=5, hold_for=count)
     return {"seconds": measured.seconds, "megabytes": measured.megabytes, "whole_machine_megabytes": taken[0]}
 
 

@@ -7,6 +7,7 @@ import subprocess
 import sys
 import threading
 import time
+from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -31,8 +32,9 @@ class System:
     def model(self, turns, **settings):
         return LeanModel(turns, self.tool, self.ending, **settings)
 
-    def run(self, folder, rollouts, turns, **settings):
+    def run(self, folder, rollouts, turns, on_request=lambda count: None, **settings):
         with self.model(turns, **settings) as model:
+            model.on_turn = lambda _: on_request(len(model.asked_at))
             measured = timed(self.command(Path(folder), rollouts, model.base_url), model)
         extra = len(model.asked_at) - rollouts * turns
         assert extra == 0 or (extra > 0 and self.may_repeat), f"{self.name} made {len(model.asked_at)} requests"
@@ -43,6 +45,14 @@ class System:
 
 class UniAgent(System):
     name, tool, ending = "Uni-Agent", "shell", ("submit", {})
+
+    def run(self, folder, rollouts, turns, **settings):
+        """A sandbox that fails to start costs no request, so only the result shows it."""
+        measured = super().run(folder, rollouts, turns, **settings)
+        records = json.loads(Path(folder, "result.json").read_bytes())["rollouts"]
+        endings = Counter((record["outcome"], record["attempts"]) for record in records)
+        assert endings == {("resolved", 1): rollouts}, f"rollouts by outcome and attempts: {endings}"
+        return measured
 
     def command(self, folder, rollouts, base_url):
         import pyarrow.parquet
