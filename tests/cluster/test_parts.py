@@ -1,5 +1,7 @@
 """What can be shown without starting Ray."""
 
+import json
+import math
 import subprocess
 import sys
 import time
@@ -12,6 +14,7 @@ from tests.support.parts import ROOT
 from tests.support.runs import Workspace
 from uni_agent.errors import BadInput
 from uni_agent.model import Endpoint
+from uni_agent.results.atif import TrajectoryFile
 from uni_agent.runner.cluster import JOB_CONFIG, connect, mirror
 from uni_agent.runner.cluster.gates import SharedPool
 from uni_agent.sandbox import container
@@ -67,6 +70,21 @@ def test_a_mirror_adds_to_logs_and_replaces_other_files(tmp_path):
     files = {path.name: path.read_text() for path in tmp_path.iterdir()}
     assert files == {"task.log": "graded before\na longer first\nsecond\nend\n", "trajectory.json": "end"}
     assert not remote.log_dir.exists()
+
+
+def test_a_growing_trajectory_is_whole_at_the_driver_and_only_its_end_is_sent(tmp_path, monkeypatch):
+    monkeypatch.setattr(mirror, "LIVE_RATE", math.inf)
+    remote = mirror.Mirror("one", "uni-agent-test.")
+    (remote.log_dir / "one").mkdir()
+    trajectory = TrajectoryFile(remote.log_dir / "one/trajectory.json", "one")
+    for step in range(1, 50):
+        trajectory.add_step({"message": "x" * 1000})
+        trajectory.flush({"extra": "y" * (step % 2 * 2000)})
+        mirror.apply(tmp_path, changes := remote.changes())
+        assert len(changes[0][2]) < 8000
+        assert len(json.loads((tmp_path / "trajectory.json").read_text())["steps"]) == step
+    trajectory.close()
+    remote.remove()
 
 
 def test_a_sweep_spares_the_sandboxes_of_workers_on_other_machines():

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import contextlib
 import io
 import posixpath
@@ -71,7 +72,10 @@ class Editor(Tool[ToolConfig, EditorArguments]):
         first, last = arguments.view_range or (1, -1)
         if not 1 <= first <= len(lines) or (last != -1 and last < first):
             raise ToolError(f"view_range [{first}, {last}] does not fit {path}, which has {len(lines)} lines.")
-        return _numbered(lines, first, len(lines) if last == -1 else last)
+        last = len(lines) if last == -1 else last
+        if last - first > 20_000:  # it would hold up every other rollout
+            return await asyncio.to_thread(_numbered, lines, first, last)
+        return _numbered(lines, first, last)
 
     async def _list(self, path: str) -> str:
         script = f"""shopt -s nullglob; cd -- {quote(path)} || exit

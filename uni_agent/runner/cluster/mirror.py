@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import shutil
 import tempfile
 import time
 from pathlib import Path
 
-LIVE_RATE = 50_000  # bytes a second for a file that is sent whole, so that long trajectories do not flood the driver
+from uni_agent.results import layout
 
-Changes = list[tuple[str, bytes]]  # by path in the attempt's folder: the new end of a log, or all of another file
+LIVE_RATE = 50_000  # bytes a second for each file, so that a flood of output does not reach the driver all at once
+REWRITTEN = 4096  # a trajectory's last bytes, which its next step may write over. The last sending has all of it
+
+Changes = list[tuple[str, int, bytes]]  # a path in the attempt's folder, an offset, and the file from there on
 
 
 def _is_log(name: str) -> bool:
@@ -33,10 +37,12 @@ class Mirror:
             if not last and ((size, changed) == (status.st_size, status.st_mtime_ns) or now < due):
                 continue
             start = size if _is_log(name) else 0
+            if name == layout.TRAJECTORY and not last:
+                start = max(size - REWRITTEN, 0)
             with path.open("rb") as file:
                 file.seek(start)
                 data = file.read()
-            found.append((name, data))
+            found.append((name, start, data))
             self._sent[name] = (start + len(data), status.st_mtime_ns, now + len(data) / LIVE_RATE)
         return found
 
@@ -45,12 +51,17 @@ class Mirror:
 
 
 def apply(folder: Path, changes: Changes) -> None:
-    for name, data in changes:
+    for name, start, data in changes:
         path = folder / name
         path.parent.mkdir(parents=True, exist_ok=True)
         if _is_log(name):
             with path.open("ab") as file:
                 file.write(data)
+        elif start:
+            with contextlib.suppress(FileNotFoundError), path.open("r+b") as file:
+                file.seek(start)
+                file.write(data)
+                file.truncate()
         else:
             draft = path.with_name(f".{path.name}.part")
             draft.write_bytes(data)

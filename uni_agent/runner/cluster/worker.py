@@ -5,6 +5,8 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import dataclasses
+import gc
+import time
 from dataclasses import dataclass, field
 
 from uni_agent.errors import Fault, as_fault
@@ -35,6 +37,8 @@ class Worker:
         self._urgent = asyncio.Event()
         self._pool = SharedPool(0, self._urgent.set)
         self._janitor = Janitor()
+        self._next_scan = 0.0  # of the files of attempts that are still running
+        gc.set_threshold(20_000)  # as in the command's own process
 
     async def prepare(self, slots: int, outage_timeout: float, sandboxes: list[SandboxSpec]) -> str:
         """Check this node, and return the mark that this process leaves on its sandboxes."""
@@ -66,11 +70,13 @@ class Worker:
             await asyncio.wait_for(self._urgent.wait(), NEWS_INTERVAL)
         self._urgent.clear()
         news = News(tidings=self._pool.tell(), endpoint_down=any(gate.down for gate in self._pool.gates.values()))
+        if scan := time.monotonic() >= self._next_scan:
+            self._next_scan = time.monotonic() + NEWS_INTERVAL / 2
         for key, task in list(self._tasks.items()):
             if task.done():
                 del self._tasks[key]
                 news.ended.append((key, _ending(task)))
-            if mirror := self._mirrors.get(key):
+            if (scan or task.done()) and (mirror := self._mirrors.get(key)):
                 news.files.append((key, mirror.changes(last=task.done())))
                 if task.done():
                     self._mirrors.pop(key).remove()

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import dataclasses
+import gc
 import logging
 import os
 import resource
@@ -73,6 +74,7 @@ async def _serve(settings: Settings, answers: BinaryIO) -> None:
 def _main() -> None:
     import uvloop
 
+    gc.set_threshold(20_000)  # as in the command's own process
     logging.basicConfig(format="gateway: %(message)s")
     with open(os.dup(1), "wb", buffering=0) as answers:
         os.dup2(2, 1)  # what a library prints is no answer
