@@ -91,7 +91,7 @@ def _labels(args: argparse.Namespace) -> Iterator[list[str | None]]:
                 claims.enter_context(Claim(folder, run))
         except OSError as error:
             raise BadInput(f"cannot claim the runs in {folder}: {error}. Clean as the user who ran them.") from None
-        yield [layout.salted(layout.run_label(folder, run), read_run(folder, run).salt) for run in runs]
+        yield [layout.run_label(folder, run, read_run(folder, run).salt) for run in runs]
 
 
 async def _clean(places: list[tuple[str, ProviderConfig]], labels: list[str | None], named: bool) -> int:

@@ -60,17 +60,9 @@ def log_id(run_id: str, uid: str, rollout_index: int) -> str:
     return f"{run_id}@{name if name == uid else f'{name}@{_digest(uid)}'}.{rollout_index}"
 
 
-def run_label(log_dir: Path | None, run_id: str) -> str:
-    """What a run's sandboxes carry. Runs of one name in different log folders have different labels."""
-    place = str(log_dir and log_dir.resolve())
-    if log_dir and log_dir.resolve().is_relative_to(Path("/tmp").resolve()):  # each machine has one of its own
-        place = f"{os.uname().nodename}:{place}"
-    return f"{run_id[:50]}-{_digest(f'{place}/{run_id}')}"
-
-
-def salted(label: str, salt: str) -> str:
-    """The label of one journal's run. Another machine may use the same id and path, on the same daemon or cloud."""
-    return f"{label.rpartition('-')[0]}-{_digest(f'{label}/{salt}')}"
+def run_label(log_dir: Path | None, run_id: str, salt: str = "") -> str:
+    """What a run's sandboxes carry. The journal's salt tells it from another machine's run of the same id and path."""
+    return f"{run_id[:50]}-{_digest(f'{log_dir and log_dir.resolve()}/{run_id}/{salt}')}"
 
 
 def set_aside(folder: Path) -> None:

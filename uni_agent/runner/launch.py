@@ -29,7 +29,7 @@ from uni_agent.runner.progress import say
 def open_plan(backend: Backend, salt: str) -> Iterator[Plan]:
     options = backend.options
     config = backend.task_config()
-    label = layout.salted(options.label, salt)
+    label = layout.run_label(options.log_folder, options.run_id, salt)
     resolver = Resolver(config, backend.endpoint(), label=label, outage_timeout=options.outage_timeout)
     with files.open_input(options.data_path) as data:
         yield Plan(data, options, resolver)

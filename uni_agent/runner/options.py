@@ -55,10 +55,6 @@ class RunOptions(Config):
     def log_folder(self) -> Path | None:
         return Path(self.log_dir).expanduser().absolute() if self.log_dir else None
 
-    @property
-    def label(self) -> str:
-        return layout.run_label(self.log_folder, self.run_id)
-
 
 def parse_options(model: type[Model], given: dict[str, Any]) -> Model:
     """Validate what was given; the environment fills in what was not."""
