@@ -6,6 +6,7 @@ import codecs
 import contextlib
 import hashlib
 import io
+import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, BinaryIO, cast
@@ -30,6 +31,23 @@ def open_input(path: str | Path) -> Iterator[BinaryIO]:
         raise BadInput(f"{path}: cannot read it: {error}") from None
     with file:
         yield file
+
+
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[BinaryIO]:
+    """Replace a file in one step: a reader never sees half of it, and a failure leaves it as it was."""
+    if path.exists() and not path.is_file():  # such as /dev/stdout
+        with open(path, "wb") as file:
+            yield file
+        return
+    path = path.resolve()
+    draft = path.with_name(f".{path.name[:200]}.{os.getpid()}")
+    try:
+        with open(draft, "wb") as file:
+            yield file
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
 
 
 def sha256_of(file: BinaryIO) -> str:

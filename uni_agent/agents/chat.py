@@ -13,7 +13,7 @@ import orjson
 from uni_agent.errors import Fault, Kind
 from uni_agent.files import MAX_DEPTH, too_deep
 from uni_agent.model import ModelLink, Refused
-from uni_agent.model.client import read_body
+from uni_agent.model.client import ABORTED, read_body
 from uni_agent.results.atif import text_of
 from uni_agent.results.recorder import ToolCall
 
@@ -102,7 +102,7 @@ def _loads(data: bytes | str) -> Any:
 
 def _parse(completion: Any, turn: int) -> Reply:
     choice = completion["choices"][0]
-    if choice.get("finish_reason") in ("abort", "error"):
+    if choice.get("finish_reason") in ABORTED:
         raise ValueError("the engine gave up")
     sent, usage = choice["message"], completion.get("usage") or {}
     message: dict[str, Any] = {"role": "assistant", "content": sent.get("content") or ""}

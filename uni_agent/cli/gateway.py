@@ -7,6 +7,7 @@ import os
 from typing import TYPE_CHECKING
 
 from uni_agent.errors import BadInput
+from uni_agent.runner.limits import lift_file_limit
 
 if TYPE_CHECKING:
     from uni_agent.gateway import Settings
@@ -28,9 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def main(args: argparse.Namespace) -> int:
     import asyncio
-    import contextlib
     import logging
-    import resource
 
     import uvloop
 
@@ -53,8 +52,7 @@ def main(args: argparse.Namespace) -> int:
         session_ttl=args.session_ttl,
     )
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
-    with contextlib.suppress(ValueError, OSError):  # each request in flight holds two sockets
-        resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+    lift_file_limit()
     with asyncio.Runner(loop_factory=uvloop.new_event_loop) as runner:
         return runner.run(_serve(settings))
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import gc
 import importlib
 import os
 import sys
@@ -11,6 +10,7 @@ from collections.abc import Sequence
 
 from uni_agent.errors import BadInput, choices
 from uni_agent.runner.cluster.needs import missing_packages
+from uni_agent.runner.limits import collect_cycles_rarely
 from uni_agent.version import __version__
 
 COMMANDS = {
@@ -31,7 +31,7 @@ COMMANDS = {
 
 def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
-    gc.set_threshold(20_000)  # the default of 700 spends a seventh of a large run's time looking for cycles
+    collect_cycles_rarely()
     try:
         return _dispatch(words)
     except BadInput as error:

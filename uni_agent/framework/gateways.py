@@ -69,7 +69,7 @@ async def gateway_actors(blueprint: Blueprint, count: int, patience: float) -> A
     with blueprint.here() as settings:
         text = await asyncio.to_thread(check_model, settings)
     placed = Counter[str]()
-    async with GatewayPool(settings, lambda _: _launch(blueprint, placed), count, text, patience) as pool:
+    async with GatewayPool(settings, lambda: _launch(blueprint, placed), count, text, patience) as pool:
         yield pool.sessions
 
 

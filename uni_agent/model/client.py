@@ -28,6 +28,7 @@ from uni_agent.model.gate import Gate
 T = TypeVar("T")
 
 MAX_REPLY = 64 << 20
+ABORTED = ("abort", "error")  # why a reply ended, if the engine gave up on it
 PROBES = {"TCP_KEEPIDLE": 30, "TCP_KEEPALIVE": 30, "TCP_KEEPINTVL": 10, "TCP_KEEPCNT": 6, "TCP_USER_TIMEOUT": 90_000}
 OVERFLOW = re.compile(
     r"maximum context length|maximum model length|context[ _](length|window|size)|maximum allowed length"

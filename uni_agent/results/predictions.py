@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-import contextlib
 import json
-import os
 from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TextIO
 
 from uni_agent.errors import BadInput
+from uni_agent.files import replacing
 from uni_agent.results import layout
 from uni_agent.results.compare import some
 from uni_agent.results.folder import open_inside
@@ -37,16 +35,18 @@ def write_predictions(log_dir: Path, run: Run, path: Path, rollout_index: int = 
     model, count = model_name(run) or run.run_id, 0
     as_list = path.suffix == ".json"  # the harness goes by the file's name
     try:
-        with _replacing(path) as file:
+        path.resolve().parent.mkdir(parents=True, exist_ok=True)
+        with replacing(path) as file:
             for count, (instance_id, patch) in enumerate(_patches(log_dir, run, rollout_index, remarks), 1):
                 line = json.dumps({"instance_id": instance_id, "model_name_or_path": model, "model_patch": patch})
-                file.write(f"{'[' if count == 1 else ','}{line}\n" if as_list else f"{line}\n")
+                before = ("[" if count == 1 else ",") if as_list else ""
+                file.write(f"{before}{line}\n".encode())
             if not count:
                 raise BadInput(
                     f"run '{run.run_id}' has no graded patch to write. Tasks such as swe_bench keep one, and "
                     f"`command` does not. {' '.join(_sentences(remarks))}"
                 )
-            file.write("]\n" if as_list else "")
+            file.write(b"]\n" if as_list else b"")
     except OSError as error:
         raise BadInput(f"--predictions {path}: {error.strerror}. Choose a file that can be written.") from None
     notes = [f"Wrote predictions for {count} of {len(run.rows)} tasks to {path}."]
@@ -93,21 +93,3 @@ def _read_patch(log_dir: Path, log_id: str) -> bytes | None:
 
 def _sentences(remarks: dict[str, list[str]]) -> list[str]:
     return [f"{remark}: {some(tasks)}." for remark, tasks in remarks.items()]
-
-
-@contextlib.contextmanager
-def _replacing(path: Path) -> Iterator[TextIO]:
-    """A failure leaves the file as it was."""
-    if path.exists() and not path.is_file():  # such as a pipe
-        with open(path, "w") as file:
-            yield file
-        return
-    path = path.resolve()
-    path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f".{path.name[:200]}.{os.getpid()}")
-    try:
-        with open(draft, "w") as file:
-            yield file
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import os
 from collections import Counter
 from pathlib import Path
 from typing import Any
 
 import orjson
 
+from uni_agent.files import replacing
 from uni_agent.results import statistics
 from uni_agent.results.journal import Run
 from uni_agent.results.record import FORMAT_VERSION, Outcome
@@ -52,18 +52,8 @@ def _mean(values: list[float]) -> float | None:
 
 
 def write_result(result: dict[str, Any], path: Path) -> None:
-    """Replace the file in one step, so that a reader never sees half of it."""
-    data = orjson.dumps(result, option=orjson.OPT_INDENT_2 | orjson.OPT_APPEND_NEWLINE)
-    if path.exists() and not path.is_file():  # such as /dev/stdout
-        path.write_bytes(data)
-        return
-    path = path.resolve()
-    draft = path.with_name(f".{path.name[:200]}.{os.getpid()}")
-    try:
-        draft.write_bytes(data)
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
+    with replacing(path) as file:
+        file.write(orjson.dumps(result, option=orjson.OPT_INDENT_2 | orjson.OPT_APPEND_NEWLINE))
 
 
 def summary(result: dict[str, Any]) -> str:

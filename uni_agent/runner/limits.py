@@ -1,8 +1,9 @@
-"""The limit on open files, which is often 1,024."""
+"""The defaults of a process that are too tight for us: 1,024 open files, and how often cycles are collected."""
 
 from __future__ import annotations
 
 import contextlib
+import gc
 import resource
 
 from uni_agent.errors import BadInput
@@ -25,3 +26,14 @@ def raise_file_limit(concurrency: int) -> None:
     if soft != resource.RLIM_INFINITY and soft < wanted:
         with contextlib.suppress(ValueError, OSError):
             resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+
+
+def lift_file_limit() -> None:
+    """To the hard limit, for a gateway: it starts no sandbox, and each request in flight holds two sockets."""
+    with contextlib.suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+
+
+def collect_cycles_rarely() -> None:
+    """Only in a process of our own. The default of 700 spends a seventh of a large run's time looking for cycles."""
+    gc.set_threshold(20_000)

@@ -8,11 +8,11 @@ from typing import Any, Literal
 
 from uni_agent.agents.cli.base import CliAgent, CliConfig, Job, Launch
 from uni_agent.errors import Fault, Kind
+from uni_agent.model.client import ABORTED
 from uni_agent.results.atif import text_of
 from uni_agent.results.record import Stop
 from uni_agent.sandbox.kits import Kit, Platform
 from uni_agent.sandbox.packages import npm_kit
-from uni_agent.sandbox.tunnel.relay import ABORTED
 from uni_agent.schema import Count
 
 BUILDS = {

@@ -14,9 +14,9 @@ import yaml
 
 from uni_agent.agents.cli.base import CliAgent, CliConfig, Job, Launch
 from uni_agent.errors import Fault, Kind
+from uni_agent.model.client import ABORTED
 from uni_agent.results.record import Stop
 from uni_agent.sandbox import kits, packages
-from uni_agent.sandbox.tunnel.relay import ABORTED
 from uni_agent.schema import Count
 
 REQUIREMENTS = Path(__file__).with_name("mini_requirements.txt")

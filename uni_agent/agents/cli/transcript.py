@@ -6,6 +6,7 @@ import time
 from dataclasses import dataclass, field
 from typing import Any
 
+from uni_agent.files import too_deep
 from uni_agent.results.atif import text_of
 from uni_agent.results.recorder import Recorder, ToolCall
 from uni_agent.sandbox.tunnel.relay import loads
@@ -49,7 +50,7 @@ class Transcript:
     def call(self, call_id: str, name: str, arguments: Any) -> None:
         """`arguments` is a mapping, or text that may be JSON."""
         parsed = loads(arguments.encode()) if isinstance(arguments, str) else arguments
-        if not isinstance(parsed, dict) or not _within(parsed, MAX_DEPTH):
+        if not isinstance(parsed, dict) or too_deep(parsed, MAX_DEPTH):
             parsed = {"input": arguments if isinstance(arguments, str) else "[not a usable JSON object]"}
         self._current.calls.append(ToolCall(str(call_id), str(name), parsed))
         self.open_calls.add(str(call_id))
@@ -103,8 +104,3 @@ class Transcript:
 
 def _count(value: object) -> int | None:
     return value if isinstance(value, int) and 0 <= value < 1 << 40 else None
-
-
-def _within(value: Any, depth: int) -> bool:
-    parts = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
-    return all(depth > 0 and _within(part, depth - 1) for part in parts)

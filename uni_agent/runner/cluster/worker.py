@@ -5,7 +5,6 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import dataclasses
-import gc
 import time
 from dataclasses import dataclass, field
 
@@ -16,7 +15,7 @@ from uni_agent.runner.cluster.host import identity
 from uni_agent.runner.cluster.janitor import Janitor, mirror_prefix, sweep
 from uni_agent.runner.cluster.mirror import Changes, Mirror
 from uni_agent.runner.item import Attempt, Result
-from uni_agent.runner.limits import raise_file_limit
+from uni_agent.runner.limits import collect_cycles_rarely, raise_file_limit
 from uni_agent.sandbox import SandboxSpec, container, load_provider
 
 NEWS_INTERVAL = 1
@@ -38,7 +37,7 @@ class Worker:
         self._pool = SharedPool(0, self._urgent.set)
         self._janitor = Janitor()
         self._next_scan = 0.0  # of the files of attempts that are still running
-        gc.set_threshold(20_000)  # as in the command's own process
+        collect_cycles_rarely()
 
     async def prepare(self, slots: int, outage_timeout: float, sandboxes: list[SandboxSpec]) -> str:
         """Check this node, and return the mark that this process leaves on its sandboxes."""

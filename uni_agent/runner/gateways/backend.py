@@ -61,7 +61,7 @@ class GatewayBackend(Backend):
         engine_class(settings.engine).from_settings(settings)
         text, count = check_model(settings), options.gateway_count or self._enough_gateways(plan)
         async with GatewayPool(
-            settings, lambda _: gateway_process(settings), count, text, options.outage_timeout
+            settings, lambda: gateway_process(settings), count, text, options.outage_timeout
         ) as pool:
             if not await pool.healthy():
                 raise BadInput(

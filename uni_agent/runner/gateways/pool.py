@@ -38,8 +38,8 @@ class Running:
     ended: Callable[[], Awaitable[object]]  # returns once the gateway is dead
 
 
-# Starts the gateway of this number, and stops it on exit. Raises BadInput or a Fault if it cannot.
-Launcher = Callable[[int], contextlib.AbstractAsyncContextManager[Running]]
+# Starts a gateway, and stops it on exit. Raises BadInput or a Fault if it cannot.
+Launcher = Callable[[], contextlib.AbstractAsyncContextManager[Running]]
 TokenText = Callable[[int], str]
 
 
@@ -104,7 +104,7 @@ class GatewayPool:
     async def _keep(self, number: int, started: asyncio.Future[None]) -> None:
         while True:
             try:
-                async with self._launch(number) as running:
+                async with self._launch() as running:
                     await self._use(number, running, started)
                 say(f"Gateway {number + 1} at {running.url} died. Starting another; its rollouts will be tried again.")
             except (BadInput, Fault) as problem:

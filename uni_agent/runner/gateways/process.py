@@ -5,10 +5,8 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import dataclasses
-import gc
 import logging
 import os
-import resource
 import sys
 from collections.abc import AsyncIterator
 from typing import BinaryIO
@@ -18,6 +16,7 @@ import orjson
 from uni_agent.errors import BadInput
 from uni_agent.gateway import Gateway, Settings
 from uni_agent.runner.gateways.pool import Running
+from uni_agent.runner.limits import collect_cycles_rarely, lift_file_limit
 
 STOP_TIMEOUT = 5
 
@@ -53,8 +52,7 @@ async def gateway_process(settings: Settings) -> AsyncIterator[Running]:
 @contextlib.asynccontextmanager
 async def serving(gateway: Gateway) -> AsyncIterator[str]:
     """Run one of a pool's gateways in a process that it has to itself. Yields its URL."""
-    with contextlib.suppress(ValueError, OSError):  # each request in flight holds two sockets
-        resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+    lift_file_limit()
     log = logging.getLogger("uni_agent.gateway")
     log.setLevel(logging.ERROR)  # the run has given the template's warnings, once
     async with gateway:
@@ -74,7 +72,7 @@ async def _serve(settings: Settings, answers: BinaryIO) -> None:
 def _main() -> None:
     import uvloop
 
-    gc.set_threshold(20_000)  # as in the command's own process
+    collect_cycles_rarely()
     logging.basicConfig(format="gateway: %(message)s")
     with open(os.dup(1), "wb", buffering=0) as answers:
         os.dup2(2, 1)  # what a library prints is no answer

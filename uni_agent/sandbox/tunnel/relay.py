@@ -15,10 +15,9 @@ from aiohttp import web
 
 from uni_agent.errors import Fault, Kind
 from uni_agent.model import ModelLink, Refused
-from uni_agent.model.client import read_body
+from uni_agent.model.client import ABORTED, read_body
 
 MAX_REQUEST = 64 << 20
-ABORTED = ("abort", "error")  # why a reply ended, if the engine gave up on it
 COUNT = "messages/count_tokens"
 ROUTES = {f"/v1/{route}": route for route in ("chat/completions", "messages", COUNT, "responses")}
 PASSED_HEADERS = re.compile(r"accept|user-agent|anthropic-(beta|version)|openai-beta|x-app|x-claude-code-[a-z-]+")
