@@ -78,7 +78,7 @@ def _labels(args: argparse.Namespace) -> Iterator[list[str | None]]:
     if args.run_id is None and args.log_dir is None:
         yield [None]
         return
-    folder: Path = text.log_dir(args.log_dir)
+    folder: Path = text.log_dir(args.log_dir, args.run_id)
     if args.run_id is None:
         runs = [run for run in layout.run_ids(folder) if not is_live(folder, run)]
     elif layout.journal_path(folder, args.run_id).exists():

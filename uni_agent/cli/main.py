@@ -14,6 +14,7 @@ from uni_agent.runner.limits import collect_cycles_rarely
 from uni_agent.version import __version__
 
 COMMANDS = {
+    "init": "write the quickstart's task configs into a folder",
     "demo": "run a few bundled bugs in real sandboxes",
     "run": "run an agent on rows of tasks and score it",
     "run-verl": "the same, on an engine that verl starts",

@@ -29,7 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def main(args: argparse.Namespace) -> int:
     from uni_agent.results import claim, journal, layout, predictions, report
 
-    log_dir = text.log_dir(args.log_dir)
+    log_dir = text.log_dir(args.log_dir, args.run_id)
     if args.rollout_index is not None and args.predictions is None:
         raise BadInput("--rollout-index only has a meaning with --predictions.")
     if args.run_id is None:

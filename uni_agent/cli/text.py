@@ -16,10 +16,11 @@ def add_log_dir(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--log-dir", metavar="D", help="the folder that the runs wrote to (UNI_AGENT_LOG_DIR)")
 
 
-def log_dir(given: str | None) -> Path:
-    from uni_agent.results.layout import default_log_dir
+def log_dir(given: str | None, run_id: str | None = None) -> Path:
+    from uni_agent.results.default_folder import check_not_left_behind, default_log_dir
 
     name = default_log_dir() if given is None else given
+    check_not_left_behind(Path(name), run_id)
     try:
         if name and Path(name).expanduser().is_dir():
             return Path(name).expanduser()

@@ -25,7 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def main(args: argparse.Namespace) -> int:
     from uni_agent.results import journal
 
-    log_dir = text.log_dir(args.log_dir)
+    log_dir = text.log_dir(args.log_dir, args.run_id)
     page = "" if args.run_id is None else f"#/run/{journal.read_run(log_dir, args.run_id).run_id}"
     with _listen(log_dir, args.port) as viewer:
         text.show([f"The viewer is at {viewer.url}/{page}", "Ctrl-C stops it."])

@@ -7,7 +7,7 @@ from typing import Any, Literal
 from pydantic import Field
 
 from uni_agent.errors import choices
-from uni_agent.results import layout
+from uni_agent.results.default_folder import default_log_dir
 from uni_agent.runner.gateways.backend import MAX_GATEWAYS
 from uni_agent.runner.options import RunOptions
 from uni_agent.schema import Config, Count, KeyProblem, Seconds, Text
@@ -38,7 +38,7 @@ class RunnerSettings(Config):
 class FrameworkSettings(Config):
     agent_runners: dict[str, RunnerSettings] = Field(min_length=1)
     gateway_count: Count = Field(DEFAULT_GATEWAYS, le=MAX_GATEWAYS)
-    log_dir: str | None = Field(default_factory=layout.default_log_dir)
+    log_dir: str | None = Field(default_factory=default_log_dir)
     mask_unfinished_episode: bool = False
     use_reward_loop_worker: bool = False
     enable_last_assistant_rollback: Any = None  # the gateway always drops a turn that was not delivered

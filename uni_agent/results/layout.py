@@ -10,7 +10,6 @@ from __future__ import annotations
 import hashlib
 import os
 import re
-import tempfile
 import time
 from pathlib import Path
 
@@ -27,10 +26,6 @@ TOKENS = "tokens.json"
 TOKEN_TEXTS = "token_texts.json"
 ATTEMPTS = "attempts"
 JOURNAL_SUFFIX = ".journal.jsonl"
-
-
-def default_log_dir() -> str:
-    return os.environ.get("UNI_AGENT_LOG_DIR", os.path.join(tempfile.gettempdir(), "uni_agent_logs"))
 
 
 def new_run_id() -> str:

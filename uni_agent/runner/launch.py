@@ -15,6 +15,7 @@ from uni_agent.config import Resolver
 from uni_agent.errors import BadInput
 from uni_agent.results import layout
 from uni_agent.results.claim import Claim
+from uni_agent.results.default_folder import check_not_left_behind
 from uni_agent.results.journal import Journal, Run, read_run
 from uni_agent.results.record import FORMAT_VERSION
 from uni_agent.results.result import build_result, write_result
@@ -45,6 +46,7 @@ class Launch:
     async def run(self) -> dict[str, Any]:
         options = self._options
         layout.check_run_id(options.run_id)
+        check_not_left_behind(options.log_folder, options.run_id)
         run = self._catch_up(Run(options.run_id))
         with open_plan(self._backend, salt := run.salt) as plan, self._claim():
             self._check_result_path()

@@ -10,6 +10,7 @@ from pydantic import BeforeValidator, Field, field_validator
 
 from uni_agent.errors import BadInput
 from uni_agent.results import layout
+from uni_agent.results.default_folder import default_log_dir
 from uni_agent.schema import Config, Count, KeyProblem, Model, Seconds, parse
 
 PathText = Annotated[str, BeforeValidator(lambda value: os.fspath(value) if isinstance(value, os.PathLike) else value)]
@@ -34,7 +35,7 @@ class RunOptions(Config):
     limit: Count | None = None
     n: Count = Field(1, le=10_000)
     instance_ids: list[str] = []
-    log_dir: PathText = Field(default_factory=layout.default_log_dir)
+    log_dir: PathText = Field(default_factory=default_log_dir)
     result_path: PathText | None = None
     set: list[str] = []
     run_id: str = Field(default_factory=layout.new_run_id)

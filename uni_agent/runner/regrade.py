@@ -14,6 +14,7 @@ import orjson
 from uni_agent.config import RunEndpoint, TaskConfigFile
 from uni_agent.errors import BadInput, Fault, Kind
 from uni_agent.results import layout
+from uni_agent.results.default_folder import check_not_left_behind, default_log_dir
 from uni_agent.results.journal import Run, read_run
 from uni_agent.runner.attempt import set_error
 from uni_agent.runner.backend import Backend, Submitter
@@ -28,7 +29,10 @@ class RegradeBackend(Backend):
 
     def __init__(self, run_id: str, new_run_id: str | None, given: dict[str, Any]) -> None:
         given = {name: value for name, value in given.items() if value is not None}
-        self._log_dir = Path(given.setdefault("log_dir", layout.default_log_dir())).expanduser()
+        if "log_dir" not in given:
+            given["log_dir"] = default_log_dir()
+        self._log_dir = Path(given["log_dir"]).expanduser()
+        check_not_left_behind(self._log_dir, run_id)
         self._old = old = read_run(self._log_dir, run_id)
         if not old.rows:
             raise BadInput(f"run '{run_id}' never started, so it has no patches.")
