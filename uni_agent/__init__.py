@@ -17,6 +17,6 @@ def run(data_path: str | os.PathLike[str], task_config: str | os.PathLike[str], 
     Each flag is a keyword, such as `base_url`, `n` or `set=["sandbox.provider=local"]`, and the same environment
     variables apply. Bad input raises BadInput before anything runs.
     """
-    from uni_agent.runner.api import run_blocking
+    from uni_agent.batch.api import run_blocking
 
     return run_blocking({"data_path": data_path, "task_config": task_config, **options})

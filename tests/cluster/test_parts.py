@@ -4,7 +4,6 @@ import json
 import math
 import subprocess
 import sys
-import time
 import venv
 
 import pytest
@@ -13,10 +12,9 @@ import yaml
 from tests.support.parts import ROOT
 from tests.support.runs import Workspace
 from uni_agent.errors import BadInput
-from uni_agent.model import Endpoint
+from uni_agent.executors.ray import JOB_CONFIG, connect, mirror
+from uni_agent.model import Endpoint, ModelPool
 from uni_agent.results.atif import TrajectoryFile
-from uni_agent.runner.cluster import JOB_CONFIG, connect, mirror
-from uni_agent.runner.cluster.gates import SharedPool
 from uni_agent.sandbox import container
 
 
@@ -47,14 +45,11 @@ def test_an_address_that_cannot_be_joined_is_bad_input(monkeypatch, address, wor
 
 
 def test_workers_pass_on_what_they_met_and_nothing_echoes():
-    endpoint, woken = Endpoint("http://model/v1"), []
-    first, second = SharedPool(600, lambda: woken.append(1)), SharedPool(600, lambda: woken.append(2))
-    first.proven = True
+    endpoint, told, echoed = Endpoint("http://model/v1"), [], []
+    first, second = ModelPool(600, told.append), ModelPool(600, echoed.append)
     first.gate(endpoint).throttle(1000)
-    first.gate(endpoint).back_since = before = time.monotonic()
-    second.hear(first.tell())
-    assert second.proven and second.gate(endpoint).closed_for > 0 and second.gate(endpoint).back_since >= before
-    assert woken == [1] and not first.tell() and not second.tell()
+    second.apply(*told)
+    assert second.gate(endpoint).closed_for > 0 and not echoed
 
 
 def test_a_mirror_adds_to_logs_and_replaces_other_files(tmp_path):

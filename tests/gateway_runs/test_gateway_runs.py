@@ -13,7 +13,7 @@ from tests.support.cluster import offline
 from tests.support.engine import Reply, ScriptedEngine, assert_exact, by_turn
 from tests.support.qwen import call_text, checkpoint, load_tokenizer
 from tests.support.runs import Workspace, command_row
-from uni_agent.runner.api import make_backend
+from uni_agent.batch.api import make_backend
 
 TOUCH = "Touching it. " + call_text("qwen3_coder", "shell", command="touch done")
 SOLVE = by_turn([TOUCH, call_text("qwen3_coder", "submit")])

@@ -14,8 +14,8 @@ from tests.support.parts import UNI_AGENT, program
 from tests.support.podman import DEBIAN, django_instance
 from tests.support.qwen import call_text, checkpoint
 from tests.support.runs import Workspace, command_row, replay, wait_for
+from uni_agent.batch.doctor import calls_a_tool
 from uni_agent.model import Endpoint, ModelConfig, ModelLink, ModelPool
-from uni_agent.runner.doctor import calls_a_tool
 from uni_agent.scripted import ScriptedModel, Turn
 from uni_agent.tasks.swe_bench.preprocess import convert
 

@@ -3,11 +3,11 @@ import json
 import pytest
 
 from tests.support.runs import Workspace
+from uni_agent.batch.api import make_backend
+from uni_agent.batch.launch import open_plan
+from uni_agent.batch.manifest import check_resumable
 from uni_agent.errors import BadInput
 from uni_agent.results.journal import Run
-from uni_agent.runner.api import make_backend
-from uni_agent.runner.launch import open_plan
-from uni_agent.runner.manifest import check_resumable
 
 
 def planned(space, **given):

@@ -11,8 +11,8 @@ import pytest
 import uni_agent
 from tests.support.parts import ROOT, harbor_python
 from tests.support.runs import SUBMIT, Workspace, command_row, processes_naming, replay, wait_for
+from uni_agent.batch.progress import Progress
 from uni_agent.results.record import Outcome
-from uni_agent.runner.progress import Progress
 from uni_agent.scripted import Call, ScriptedModel, Turn
 
 KEY = "sk-a-very-secret-key"

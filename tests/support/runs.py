@@ -10,7 +10,7 @@ from pathlib import Path
 import yaml
 
 from tests.support.parts import ROOT, UNI_AGENT, program
-from uni_agent.runner.options import ENVIRONMENT
+from uni_agent.batch.options import ENVIRONMENT
 from uni_agent.scripted import Call, Turn
 
 SUBMIT = Turn(calls=[Call(name="submit")])

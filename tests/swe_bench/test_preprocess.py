@@ -101,7 +101,7 @@ def test_the_source_is_never_overwritten(tmp_path, capsys):
 def test_it_does_not_import_the_runner():
     code = "import sys, uni_agent.tasks.swe_bench.preprocess; print(*sys.modules)"
     modules = subprocess.check_output([sys.executable, "-c", code], text=True).split()
-    assert not {"uni_agent.runner", "aiohttp", "ray", "huggingface_hub"} & set(modules)
+    assert not {"uni_agent.batch", "aiohttp", "ray", "huggingface_hub"} & set(modules)
 
 
 class Hub(http.server.BaseHTTPRequestHandler):

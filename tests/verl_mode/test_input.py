@@ -8,11 +8,11 @@ import pytest
 
 from tests.verl_mode.recipes import options_of, recipes
 from uni_agent import BadInput
+from uni_agent.batch.options import ENVIRONMENT
 from uni_agent.framework import resources
 from uni_agent.framework.options import check_installed
 from uni_agent.framework.verl_config import context_length
 from uni_agent.model import ModelConfig
-from uni_agent.runner.options import ENVIRONMENT
 
 NODE = {"GPU": 8, "CPU": 96}
 

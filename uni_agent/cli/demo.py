@@ -28,8 +28,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def main(args: argparse.Namespace) -> int:
     from uni_agent import demo
+    from uni_agent.batch.api import make_backend
     from uni_agent.cli.drive import drive
-    from uni_agent.runner.api import make_backend
     from uni_agent.scripted import ScriptedModel
 
     given = flags.given(args)

@@ -15,8 +15,8 @@ def main(args: argparse.Namespace) -> int:
     import asyncio
     import signal
 
-    from uni_agent.runner.api import make_backend
-    from uni_agent.runner.doctor import Doctor
+    from uni_agent.batch.api import make_backend
+    from uni_agent.batch.doctor import Doctor
 
     doctor = Doctor(make_backend(flags.given(args)), lambda line: text.show([line]))
 

@@ -10,12 +10,12 @@ import signal
 import sys
 from collections.abc import Sequence
 
+from uni_agent.batch.api import new_loop
+from uni_agent.batch.backend import Backend
+from uni_agent.batch.launch import Launch
+from uni_agent.batch.manifest import SECRET
+from uni_agent.batch.progress import say
 from uni_agent.results.result import printable, summary
-from uni_agent.runner.api import new_loop
-from uni_agent.runner.backend import Backend
-from uni_agent.runner.launch import Launch
-from uni_agent.runner.manifest import SECRET
-from uni_agent.runner.progress import say
 
 
 def drive(backend: Backend, argv: Sequence[str], *, id_flag: str = "--run-id", list_rollouts: bool = False) -> int:

@@ -7,7 +7,7 @@ import os
 from typing import TYPE_CHECKING
 
 from uni_agent.errors import BadInput
-from uni_agent.runner.limits import lift_file_limit
+from uni_agent.limits import lift_file_limit
 
 if TYPE_CHECKING:
     from uni_agent.gateway import Settings

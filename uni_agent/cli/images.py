@@ -47,9 +47,9 @@ def main(args: argparse.Namespace) -> int:
 
 def _images_of_rows(args: argparse.Namespace) -> list[str]:
     from uni_agent import files
+    from uni_agent.batch.options import RunOptions, parse_options
+    from uni_agent.batch.plan import Plan
     from uni_agent.config import Resolver, RunEndpoint, TaskConfigFile
-    from uni_agent.runner.options import RunOptions, parse_options
-    from uni_agent.runner.plan import Plan
     from uni_agent.tasks.base import BUILTIN
 
     given = {name: flags.given(args)[name] for name in ("data_path", "limit", "instance_ids", "set")}

@@ -9,8 +9,8 @@ import sys
 from collections.abc import Sequence
 
 from uni_agent.errors import BadInput, choices
-from uni_agent.runner.cluster.needs import missing_packages
-from uni_agent.runner.limits import collect_cycles_rarely
+from uni_agent.executors.ray.needs import missing_packages
+from uni_agent.limits import collect_cycles_rarely
 from uni_agent.version import __version__
 
 COMMANDS = {

@@ -22,8 +22,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(args: argparse.Namespace) -> int:
+    from uni_agent.batch.regrade import RegradeBackend
     from uni_agent.cli.drive import drive
-    from uni_agent.runner.regrade import RegradeBackend
 
     given = flags.given(args)
     backend = RegradeBackend(given.pop("run_id"), given.pop("new_run_id"), given)

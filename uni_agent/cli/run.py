@@ -14,7 +14,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(args: argparse.Namespace) -> int:
+    from uni_agent.batch.api import make_backend
     from uni_agent.cli.drive import drive
-    from uni_agent.runner.api import make_backend
 
     return drive(make_backend(flags.given(args)), args.argv)

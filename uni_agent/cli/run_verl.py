@@ -25,9 +25,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(args: argparse.Namespace) -> int:
+    from uni_agent.batch.options import parse_options
     from uni_agent.cli.drive import drive
     from uni_agent.framework.backend import VerlBackend
     from uni_agent.framework.options import VerlOptions
-    from uni_agent.runner.options import parse_options
 
     return drive(VerlBackend(parse_options(VerlOptions, flags.given(args))), args.argv)

@@ -13,19 +13,19 @@ from collections import Counter
 from collections.abc import AsyncIterator, Callable
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from uni_agent.batch.backend import Backend, Submitter
+from uni_agent.batch.plan import Plan
+from uni_agent.batch.progress import PLAIN_INTERVAL, say
 from uni_agent.config import RunEndpoint
 from uni_agent.errors import BadInput, Fault
+from uni_agent.executors.ray.connect import connect
 from uni_agent.framework import resources
 from uni_agent.framework.options import GPU_ENGINES, VerlOptions, check_installed
 from uni_agent.framework.verl_config import RUNNER, build_config, context_length
 from uni_agent.gateway import Settings
 from uni_agent.gateway.settings import load_template
-from uni_agent.runner.backend import Backend, Submitter
-from uni_agent.runner.cluster.connect import connect
-from uni_agent.runner.gateways.backend import short_name
-from uni_agent.runner.item import Item, Result
-from uni_agent.runner.plan import Plan
-from uni_agent.runner.progress import PLAIN_INTERVAL, say
+from uni_agent.service.gateways.backend import short_name
+from uni_agent.service.item import Item, Result
 
 if TYPE_CHECKING:
     from uni_agent.framework.entry import AgentFrameworkRolloutAdapter

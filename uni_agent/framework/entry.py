@@ -19,6 +19,7 @@ from verl.utils.ray_utils import auto_await
 
 from uni_agent.config import Resolver, RolloutConfig, RunEndpoint, TaskConfigFile
 from uni_agent.errors import BadInput
+from uni_agent.executors.ray.executor import RayExecutor
 from uni_agent.framework.batches import Prompt, prompts_of
 from uni_agent.framework.gateways import Blueprint, gateway_actors
 from uni_agent.framework.resources import queue_exists
@@ -26,14 +27,13 @@ from uni_agent.framework.sampling import TrainerValues
 from uni_agent.framework.settings import KEY, FrameworkSettings
 from uni_agent.framework.task_runner import TaskRunner, run_task
 from uni_agent.framework.transfer import Group, Writer
+from uni_agent.limits import raise_file_limit
 from uni_agent.results import layout
-from uni_agent.runner.attempt import LocalExecutor
-from uni_agent.runner.cluster.executor import RayExecutor
-from uni_agent.runner.core import Runner
-from uni_agent.runner.gateways.backend import short_name
-from uni_agent.runner.item import Executor, Item, Result
-from uni_agent.runner.limits import raise_file_limit
 from uni_agent.schema import parse
+from uni_agent.service.attempt import LocalExecutor
+from uni_agent.service.core import Runner
+from uni_agent.service.gateways.backend import short_name
+from uni_agent.service.item import Executor, Item, Result
 
 log = logging.getLogger("uni_agent.framework")
 CLOSE_TIMEOUT = 120

@@ -14,13 +14,13 @@ from typing import Any
 import ray
 
 from uni_agent.errors import Fault, Kind
+from uni_agent.executors.ray.fleet import START_TIMEOUT
+from uni_agent.executors.ray.remote import Remote, live_nodes
 from uni_agent.framework.engine import VerlEngine
 from uni_agent.gateway import Gateway, Settings
-from uni_agent.runner.cluster.fleet import START_TIMEOUT
-from uni_agent.runner.cluster.remote import Remote, live_nodes
-from uni_agent.runner.gateways.pool import GatewayPool, Running, check_model
-from uni_agent.runner.gateways.process import serving
-from uni_agent.runner.gateways.sessions import GatewaySessions
+from uni_agent.service.gateways.pool import GatewayPool, Running, check_model
+from uni_agent.service.gateways.process import serving
+from uni_agent.service.gateways.sessions import GatewaySessions
 
 
 @dataclass(frozen=True)

@@ -10,8 +10,8 @@ from pydantic import Field, model_validator
 from uni_agent.errors import BadInput
 from uni_agent.gateway.engines import engine_class
 from uni_agent.gateway.parsers import load_parser
-from uni_agent.runner.gateways.backend import ModelOptions
 from uni_agent.schema import Count
+from uni_agent.service.gateways.backend import ModelOptions
 
 GPU_ENGINES = ("vllm", "sglang")
 EXTRA = ("verl", "transfer_queue", "torch", "transformers", "fastapi", "uvicorn", "cachetools")

@@ -6,11 +6,11 @@ from typing import Any, Literal
 
 from pydantic import Field
 
+from uni_agent.batch.options import RunOptions
 from uni_agent.errors import choices
 from uni_agent.results.default_folder import default_log_dir
-from uni_agent.runner.gateways.backend import MAX_GATEWAYS
-from uni_agent.runner.options import RunOptions
 from uni_agent.schema import Config, Count, KeyProblem, Seconds, Text
+from uni_agent.service.gateways.backend import MAX_GATEWAYS
 
 KEY = "actor_rollout_ref.rollout.custom.agent_framework"
 DEFAULT_GATEWAYS = 4

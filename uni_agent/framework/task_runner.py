@@ -11,8 +11,8 @@ from uni_agent.framework.transfer import Group, Writer
 from uni_agent.gateway import Trajectory
 from uni_agent.results import layout
 from uni_agent.results.recorder import log_line
-from uni_agent.runner.core import Runner
-from uni_agent.runner.item import Item, Result, SessionSource
+from uni_agent.service.core import Runner
+from uni_agent.service.item import Item, Result, SessionSource
 
 log = logging.getLogger("uni_agent.framework")
 

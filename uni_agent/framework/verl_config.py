@@ -6,10 +6,10 @@ import os
 from collections.abc import Sequence
 from typing import Any
 
+from uni_agent.batch.progress import say
 from uni_agent.framework.options import VerlOptions
 from uni_agent.framework.settings import DEFAULT_GATEWAYS
 from uni_agent.model import ModelConfig
-from uni_agent.runner.progress import say
 
 ADAPTER = "uni_agent.framework.entry.AgentFrameworkRolloutAdapter"
 RUNNER = "task"

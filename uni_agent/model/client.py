@@ -23,7 +23,8 @@ import orjson
 from uni_agent.errors import Fault, Kind, http_kind
 from uni_agent.model.clock import Clock
 from uni_agent.model.endpoint import Endpoint, ModelConfig
-from uni_agent.model.gate import Gate
+from uni_agent.model.gate import EndpointChange, Gate
+from uni_agent.model.supervisor import Supervisor
 
 T = TypeVar("T")
 
@@ -54,7 +55,8 @@ class Refused(Fault):
 class ModelPool:
     """The connections and gates of one process."""
 
-    def __init__(self, outage_timeout: float = 600) -> None:
+    def __init__(self, outage_timeout: float = 600, report: Callable[[EndpointChange], None] = lambda _: None) -> None:
+        self.report = report
         self.outage_timeout = outage_timeout
         self.proven = False  # an endpoint of this run has answered, so one that fails now has gone away
         self.gates: dict[str, Gate] = {}
@@ -68,9 +70,16 @@ class ModelPool:
         return self._session
 
     def gate(self, endpoint: Endpoint) -> Gate:
-        name = endpoint.health_url or str(endpoint)
+        return self._gate(endpoint.health_url or str(endpoint))
+
+    def apply(self, change: EndpointChange) -> None:
+        """Act on what another process of the same service has found."""
+        self.proven |= change.state == "answered"
+        self._gate(change.endpoint).apply(change)
+
+    def _gate(self, name: str) -> Gate:
         if name not in self.gates:
-            self.gates[name] = Gate(name, self.outage_timeout)
+            self.gates[name] = Gate(name, self.outage_timeout, self.report)
         return self.gates[name]
 
     async def wait(self) -> None:
@@ -95,7 +104,9 @@ class ModelLink:
         config: ModelConfig,
         clock: Clock | None = None,
         log: Callable[[str, str], None] = lambda _event, _text: None,
+        supervisor: Supervisor | None = None,
     ) -> None:
+        self._supervisor = supervisor or Supervisor()
         self.pool = pool
         self.endpoint = endpoint
         self.config = config
@@ -121,7 +132,11 @@ class ModelLink:
                 await self._gate.enter()
             sent = time.monotonic()
             try:
-                return await self._send(route, body, consume, headers)
+                async with contextlib.AsyncExitStack() as stack:
+                    with self.clock.paused():
+                        await stack.enter_async_context(self._supervisor.request())
+                    sent = time.monotonic()
+                    return await self._send(route, body, consume, headers)
             except Fault as fault:
                 if not fault.policy.retry:
                     raise
@@ -154,7 +169,9 @@ class ModelLink:
         except (aiohttp.ClientError, TimeoutError) as error:
             why = error.message if isinstance(error, aiohttp.ClientResponseError) else str(error).partition("?")[0]
             raise Fault(Kind.MODEL_CONNECTION, f"cannot reach {self.endpoint}: {why or 'it did not answer'}") from None
-        self.pool.proven = True
+        if not self.pool.proven:
+            self.pool.proven = True
+            self.pool.report(EndpointChange(self._gate.name, "answered"))
         self._gate.succeeded()
         return result
 

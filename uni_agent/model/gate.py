@@ -7,6 +7,8 @@ import math
 import time
 from collections import deque
 from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from typing import Literal
 
 from uni_agent.errors import Fault, Kind
 
@@ -15,13 +17,26 @@ Probe = Callable[[], Awaitable[bool]]
 # With this many pauses for 429s, over this many seconds, and no success between them, the quota seems used up.
 STARVED_PAUSES = 6
 STARVED_SECONDS = 60
+DOWN_FOR = 10  # seconds for which other processes hold back after each failed test of an endpoint
+
+
+@dataclass(frozen=True)
+class EndpointChange:
+    """What one process has found out about an endpoint. The service passes it on to the others."""
+
+    endpoint: str  # the name of its gate
+    state: Literal["answered", "throttled", "down", "back"]
+    seconds: float = 0  # for which no request should go out
 
 
 class Gate:
     """After a 429 no request goes out for a while, and then fewer at once; each success lets one more through."""
 
-    def __init__(self, name: str, outage_timeout: float) -> None:
+    def __init__(
+        self, name: str, outage_timeout: float, report: Callable[[EndpointChange], None] = lambda _: None
+    ) -> None:
         self.name = name
+        self._report = report
         self.outage_timeout = outage_timeout
         self.back_since = -math.inf  # when the last outage ended
         self.down = False
@@ -51,7 +66,7 @@ class Gate:
         while self.down or self.closed_for:
             if self.down:
                 await self._outcome_of_watch()
-            await asyncio.sleep(self.closed_for)
+            await asyncio.sleep(min(self.closed_for, 1))  # `apply` may open it early
 
     async def enter(self) -> None:
         await self.wait()
@@ -82,6 +97,19 @@ class Gate:
         self._pauses = 0
 
     def throttle(self, seconds: float) -> None:
+        self._narrow(seconds)
+        self._report(EndpointChange(self.name, "throttled", seconds))
+
+    def apply(self, change: EndpointChange) -> None:
+        """Act on what another process has found. It is not reported again."""
+        if change.state == "throttled":
+            self._narrow(change.seconds)
+        elif change.state == "down":
+            self.close_for(change.seconds)
+        elif change.state == "back":
+            self.back_since, self._closed_until = time.monotonic(), 0
+
+    def _narrow(self, seconds: float) -> None:
         if not self.closed_for:
             self._width = max(1, int(0.7 * min(self._width, self._in_flight + 1)))
             self._first_pause = self._first_pause if self._pauses else time.monotonic()
@@ -114,12 +142,14 @@ class Gate:
             async with asyncio.timeout(self.outage_timeout):
                 pause = 0.25
                 while not await probe():
+                    self._report(EndpointChange(self.name, "down", DOWN_FOR))
                     await asyncio.sleep(pause := min(2 * pause, 5))
         except TimeoutError:
             return None
         finally:
             self.down = False
         self.back_since, self._pauses = time.monotonic(), 0
+        self._report(EndpointChange(self.name, "back"))
         return True
 
     def close(self) -> None:

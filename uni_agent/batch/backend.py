@@ -6,20 +6,20 @@ import contextlib
 from collections.abc import AsyncIterator
 from typing import TYPE_CHECKING, Any, Protocol
 
+from uni_agent.batch.manifest import build_manifest
+from uni_agent.batch.options import RunOptions
+from uni_agent.batch.plan import Plan
 from uni_agent.config import RunEndpoint, TaskConfigFile
 from uni_agent.errors import Fault
-from uni_agent.runner.attempt import LocalExecutor
-from uni_agent.runner.cluster import wants_ray
-from uni_agent.runner.core import Runner
-from uni_agent.runner.item import Executor, Item, Result, SessionSource
-from uni_agent.runner.limits import raise_file_limit
-from uni_agent.runner.manifest import build_manifest
-from uni_agent.runner.options import RunOptions
-from uni_agent.runner.plan import Plan
+from uni_agent.executors.ray import wants_ray
+from uni_agent.limits import raise_file_limit
 from uni_agent.sandbox import load_provider
+from uni_agent.service.attempt import LocalExecutor
+from uni_agent.service.core import Runner
+from uni_agent.service.item import Executor, Item, Result, SessionSource
 
 if TYPE_CHECKING:
-    from uni_agent.runner.cluster.executor import RayExecutor
+    from uni_agent.executors.ray.executor import RayExecutor
 
 
 class Submitter(Protocol):
@@ -72,7 +72,7 @@ class Backend:
     @contextlib.asynccontextmanager
     async def executor(self, plan: Plan, concurrency: int, resumed: bool) -> AsyncIterator[Executor]:
         if wants_ray(self.options.workers):
-            from uni_agent.runner.cluster.executor import RayExecutor
+            from uni_agent.executors.ray.executor import RayExecutor
 
             workers, patience, specs = self.options.workers, self.options.outage_timeout, plan.sandboxes.values()
             async with RayExecutor(workers, concurrency, patience, sandboxes=specs, clean=resumed) as self._ray:

@@ -6,15 +6,15 @@ import asyncio
 from collections import Counter
 from collections.abc import Iterator
 
+from uni_agent.batch.backend import Submitter
+from uni_agent.batch.options import RunOptions
+from uni_agent.batch.plan import Plan
+from uni_agent.batch.progress import Progress
 from uni_agent.errors import BadInput, Fault, Kind, as_fault
 from uni_agent.results import layout
 from uni_agent.results.journal import Journal
 from uni_agent.results.record import Record
-from uni_agent.runner.backend import Submitter
-from uni_agent.runner.item import Item, Result, SavedWork
-from uni_agent.runner.options import RunOptions
-from uni_agent.runner.plan import Plan
-from uni_agent.runner.progress import Progress
+from uni_agent.service.item import Item, Result, SavedWork
 
 SYNC_INTERVAL = 2
 

@@ -11,17 +11,17 @@ from typing import Annotated
 
 from pydantic import BeforeValidator, Field
 
+from uni_agent.batch.backend import Backend
+from uni_agent.batch.options import PathText, RunOptions
+from uni_agent.batch.plan import Plan
 from uni_agent.config import RunEndpoint
 from uni_agent.errors import BadInput
 from uni_agent.gateway import Settings
 from uni_agent.gateway.engines import engine_class
-from uni_agent.runner.backend import Backend
-from uni_agent.runner.gateways.pool import GatewayPool, check_model
-from uni_agent.runner.gateways.process import gateway_process
-from uni_agent.runner.item import SessionSource
-from uni_agent.runner.options import PathText, RunOptions
-from uni_agent.runner.plan import Plan
 from uni_agent.schema import Count
+from uni_agent.service.gateways.pool import GatewayPool, check_model
+from uni_agent.service.gateways.process import gateway_process
+from uni_agent.service.item import SessionSource
 
 MAX_GATEWAYS = 256
 ROLLOUTS_PER_GATEWAY = 64

@@ -12,14 +12,15 @@ from typing import Any
 
 import orjson
 
-from uni_agent.agents import Episode
 from uni_agent.errors import Fault, Kind, Wrecked, as_fault
-from uni_agent.model import Clock, Endpoint, ModelLink, ModelPool
+from uni_agent.model import Endpoint, ModelPool
+from uni_agent.model.supervisor import Supervisor
 from uni_agent.results import layout
 from uni_agent.results.record import FORMAT_VERSION, Outcome, Record, Stop
 from uni_agent.results.recorder import Recorder
-from uni_agent.runner.item import Attempt, Result
 from uni_agent.sandbox import Sandbox, SandboxSpec
+from uni_agent.service.episode import run_episode
+from uni_agent.service.item import Attempt, Result
 from uni_agent.tasks import Grade
 
 
@@ -143,20 +144,16 @@ class _Rollout:
                 await session.drop()
 
     async def _run_agent(self, sandbox: Sandbox, endpoint: Endpoint | None) -> str:
-        config, clock = self.config, Clock()
-        link = ModelLink(self.pool, endpoint, config.agent.model, clock, self.recorder.log) if endpoint else None
-        self.recorder.keep_secret(endpoint.api_key if endpoint else None)
-        for message in config.messages:
-            self.recorder.message(message["role"], message.get("content"))
-        episode = Episode(sandbox, config.messages, config.raw_prompt, link, self.recorder, self.task.solve)
-        stop = Stop.RUN_TIMEOUT
-        try:
-            async with clock.limit(config.run_timeout):
-                stop = await self.agent.run(episode)
-        except Wrecked as wreck:
-            self._ruined(wreck)
-            stop = Stop.WRECKED
-        return Stop(stop).value
+        episode = await run_episode(
+            *(self.config, self.agent, self.task.solve, sandbox),
+            endpoint=endpoint,
+            pool=self.pool,
+            supervisor=Supervisor(),
+            recorder=self.recorder,
+        )
+        if episode.wreck:
+            self._ruined(episode.wreck)
+        return episode.stop.value
 
     async def _take_patch(self, sandbox: Sandbox) -> bytes | None:
         with self.recorder.timed("grading"):

@@ -9,14 +9,15 @@ import time
 from dataclasses import dataclass, field
 
 from uni_agent.errors import Fault, as_fault
-from uni_agent.runner.attempt import run_attempt
-from uni_agent.runner.cluster.gates import SharedPool, Tidings
-from uni_agent.runner.cluster.host import identity
-from uni_agent.runner.cluster.janitor import Janitor, mirror_prefix, sweep
-from uni_agent.runner.cluster.mirror import Changes, Mirror
-from uni_agent.runner.item import Attempt, Result
-from uni_agent.runner.limits import collect_cycles_rarely, raise_file_limit
+from uni_agent.executors.ray.host import identity
+from uni_agent.executors.ray.janitor import Janitor, mirror_prefix, sweep
+from uni_agent.executors.ray.mirror import Changes, Mirror
+from uni_agent.limits import collect_cycles_rarely, raise_file_limit
+from uni_agent.model import ModelPool
+from uni_agent.model.gate import EndpointChange
 from uni_agent.sandbox import SandboxSpec, container, load_provider
+from uni_agent.service.attempt import run_attempt
+from uni_agent.service.item import Attempt, Result
 
 NEWS_INTERVAL = 1
 
@@ -25,7 +26,7 @@ NEWS_INTERVAL = 1
 class News:
     files: list[tuple[int, Changes]] = field(default_factory=list)
     ended: list[tuple[int, Result | Fault | None]] = field(default_factory=list)  # None: it was cancelled
-    tidings: Tidings = field(default_factory=Tidings)
+    changes: list[EndpointChange] = field(default_factory=list)
     endpoint_down: bool = False
 
 
@@ -34,7 +35,8 @@ class Worker:
         self._tasks: dict[int, asyncio.Task[Result]] = {}
         self._mirrors: dict[int, Mirror] = {}
         self._urgent = asyncio.Event()
-        self._pool = SharedPool(0, self._urgent.set)
+        self._pool = ModelPool(0, self._report)
+        self._changes: list[EndpointChange] = []
         self._janitor = Janitor()
         self._next_scan = 0.0  # of the files of attempts that are still running
         collect_cycles_rarely()
@@ -68,7 +70,8 @@ class Worker:
         with contextlib.suppress(TimeoutError):
             await asyncio.wait_for(self._urgent.wait(), NEWS_INTERVAL)
         self._urgent.clear()
-        news = News(tidings=self._pool.tell(), endpoint_down=any(gate.down for gate in self._pool.gates.values()))
+        news = News(changes=self._changes, endpoint_down=any(gate.down for gate in self._pool.gates.values()))
+        self._changes = []
         if scan := time.monotonic() >= self._next_scan:
             self._next_scan = time.monotonic() + NEWS_INTERVAL / 2
         for key, task in list(self._tasks.items()):
@@ -81,8 +84,13 @@ class Worker:
                     self._mirrors.pop(key).remove()
         return news
 
-    async def hear(self, tidings: Tidings) -> None:
-        self._pool.hear(tidings)
+    async def hear(self, changes: list[EndpointChange]) -> None:
+        for change in changes:
+            self._pool.apply(change)
+
+    def _report(self, change: EndpointChange) -> None:
+        self._changes.append(change)
+        self._urgent.set()
 
     async def clean(self, sandboxes: list[SandboxSpec]) -> None:
         """Remove what earlier launches left. No worker may have a sandbox yet."""

@@ -9,15 +9,15 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from uni_agent.errors import Fault, Kind, as_fault
+from uni_agent.executors.ray import mirror
+from uni_agent.executors.ray.host import identity
+from uni_agent.executors.ray.janitor import sort_of
+from uni_agent.executors.ray.remote import Node, Remote
+from uni_agent.executors.ray.worker import News
+from uni_agent.model.gate import EndpointChange
 from uni_agent.results import layout
-from uni_agent.runner.cluster import mirror
-from uni_agent.runner.cluster.gates import Tidings
-from uni_agent.runner.cluster.host import identity
-from uni_agent.runner.cluster.janitor import sort_of
-from uni_agent.runner.cluster.remote import Node, Remote
-from uni_agent.runner.cluster.worker import News
-from uni_agent.runner.item import Attempt, Result
 from uni_agent.sandbox import SandboxSpec
+from uni_agent.service.item import Attempt, Result
 
 BEAT = 5  # seconds without news after which a worker gets no new attempts
 BEATS_TO_LIVE = 12  # counted, not timed, so that a driver that was itself held up blames no one
@@ -45,7 +45,7 @@ class Link:
         self._errands: set[asyncio.Task[None]] = set()
 
     async def open(self, slots: int, outage_timeout: float, sandboxes: list[SandboxSpec]) -> None:
-        await self.remote.load("uni_agent.runner.cluster.worker:Worker")
+        await self.remote.load("uni_agent.executors.ray.worker:Worker")
         self.owner = await self.remote.call("prepare", slots, outage_timeout, sandboxes)
 
     async def run(self, attempt: Attempt) -> Result:
@@ -89,7 +89,7 @@ class Link:
             self._errands.add(task := asyncio.create_task(errand()))
             task.add_done_callback(self._errands.discard)
 
-    async def listen(self, on_news: Callable[[Link, Tidings], None]) -> Fault:
+    async def listen(self, on_news: Callable[[Link, list[EndpointChange]], None]) -> Fault:
         """Take in news until the worker is lost, and return why it was."""
         while not self._lost:
             asking = asyncio.create_task(self.remote.call("news"))
@@ -99,7 +99,7 @@ class Link:
                 self.lose(fault)
             else:
                 self._take(news)
-                on_news(self, news.tidings)
+                on_news(self, news.changes)
             finally:
                 asking.cancel()
         return self._lost

@@ -15,8 +15,8 @@ import orjson
 
 from uni_agent.errors import BadInput
 from uni_agent.gateway import Gateway, Settings
-from uni_agent.runner.gateways.pool import Running
-from uni_agent.runner.limits import collect_cycles_rarely, lift_file_limit
+from uni_agent.limits import collect_cycles_rarely, lift_file_limit
+from uni_agent.service.gateways.pool import Running
 
 STOP_TIMEOUT = 5
 

@@ -9,11 +9,11 @@ from collections.abc import Iterator
 from typing import Any, BinaryIO
 
 from uni_agent import files
+from uni_agent.batch.options import RunOptions
 from uni_agent.config import Resolver, RolloutConfig
 from uni_agent.config.rows import TASK, dig
 from uni_agent.errors import BadInput
 from uni_agent.results.journal import PlannedRow
-from uni_agent.runner.options import RunOptions
 from uni_agent.sandbox import SandboxSpec
 
 

@@ -7,12 +7,12 @@ import contextlib
 from collections import Counter
 from collections.abc import Callable
 
+from uni_agent.batch.progress import say
 from uni_agent.errors import BadInput, Fault, Kind
-from uni_agent.runner.cluster import janitor
-from uni_agent.runner.cluster.gates import Tidings
-from uni_agent.runner.cluster.link import Link
-from uni_agent.runner.cluster.remote import Node, live_nodes
-from uni_agent.runner.progress import say
+from uni_agent.executors.ray import janitor
+from uni_agent.executors.ray.link import Link
+from uni_agent.executors.ray.remote import Node, live_nodes
+from uni_agent.model.gate import EndpointChange
 from uni_agent.sandbox import SandboxSpec
 
 START_TIMEOUT = 600  # a node may first have to install the job's `pip:` list
@@ -95,11 +95,11 @@ class Fleet:
         self._failures[node.id] = 0
         return link
 
-    def _pass_on(self, source: Link, tidings: Tidings) -> None:
-        if tidings:
+    def _pass_on(self, source: Link, changes: list[EndpointChange]) -> None:
+        if changes:
             for link in self.links:
                 if link is not source:
-                    link.send("hear", tidings)
+                    link.send("hear", changes)
         self._on_change()
 
     def _sweep_soon(self, fresh: Link | None) -> None:

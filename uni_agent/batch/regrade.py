@@ -11,17 +11,17 @@ from typing import Any
 
 import orjson
 
+from uni_agent.batch.backend import Backend, Submitter
+from uni_agent.batch.manifest import HIDDEN
+from uni_agent.batch.options import RunOptions, parse_options
+from uni_agent.batch.plan import Plan
 from uni_agent.config import RunEndpoint, TaskConfigFile
 from uni_agent.errors import BadInput, Fault, Kind
 from uni_agent.results import layout
 from uni_agent.results.default_folder import check_not_left_behind, default_log_dir
 from uni_agent.results.journal import Run, read_run
-from uni_agent.runner.attempt import set_error
-from uni_agent.runner.backend import Backend, Submitter
-from uni_agent.runner.item import Item, Result, SavedWork
-from uni_agent.runner.manifest import HIDDEN
-from uni_agent.runner.options import RunOptions, parse_options
-from uni_agent.runner.plan import Plan
+from uni_agent.service.attempt import set_error
+from uni_agent.service.item import Item, Result, SavedWork
 
 
 class RegradeBackend(Backend):

@@ -14,11 +14,11 @@ from typing import Any
 import orjson
 
 from uni_agent import files
+from uni_agent.batch.options import RunOptions
+from uni_agent.batch.plan import Plan
 from uni_agent.config import RolloutConfig
 from uni_agent.errors import BadInput
 from uni_agent.results.journal import Run
-from uni_agent.runner.options import RunOptions
-from uni_agent.runner.plan import Plan
 from uni_agent.version import __version__
 
 SECRET = re.compile(

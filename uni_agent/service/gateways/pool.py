@@ -21,12 +21,12 @@ from typing import Any, Self
 import orjson
 from aiohttp import web
 
+from uni_agent.batch.progress import say
 from uni_agent.errors import BadInput, Fault
 from uni_agent.gateway import Admin, SessionOptions, Settings
 from uni_agent.gateway.parsers import load_parser
 from uni_agent.gateway.settings import load_template
-from uni_agent.runner.gateways.sessions import GatewaySessions
-from uni_agent.runner.progress import say
+from uni_agent.service.gateways.sessions import GatewaySessions
 
 ANSWER_TIMEOUT = 30
 RESTART_PAUSE = 1

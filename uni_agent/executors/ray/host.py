@@ -58,7 +58,7 @@ class UniAgentHost:
             for each in (module, *modules):
                 importlib.import_module(each)
         except ModuleNotFoundError as error:
-            from uni_agent.runner.cluster.needs import missing_packages
+            from uni_agent.executors.ray.needs import missing_packages
 
             return missing_packages(error)
         except ImportError as error:

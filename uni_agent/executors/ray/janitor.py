@@ -13,7 +13,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from uni_agent.runner.cluster.host import CODE_PREFIX
+from uni_agent.executors.ray.host import CODE_PREFIX
 from uni_agent.sandbox import SandboxSpec, container, load_provider
 from uni_agent.sandbox.provider import BUILTIN
 

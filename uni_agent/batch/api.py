@@ -6,10 +6,10 @@ import asyncio
 import concurrent.futures
 from typing import Any
 
+from uni_agent.batch.backend import Backend
+from uni_agent.batch.launch import Launch
+from uni_agent.batch.options import RunOptions, parse_options
 from uni_agent.errors import BadInput
-from uni_agent.runner.backend import Backend
-from uni_agent.runner.launch import Launch
-from uni_agent.runner.options import RunOptions, parse_options
 
 GATEWAY_OPTIONS = {
     "model_path",
@@ -29,7 +29,7 @@ def make_backend(given: dict[str, Any]) -> Backend:
     if "base_url" in given:
         flag = min(given.keys() & GATEWAY_OPTIONS).replace("_", "-")
         raise BadInput(f"--base-url names a model API, and --{flag} is for a run through gateways. Give one of them.")
-    from uni_agent.runner.gateways.backend import GatewayBackend, GatewayOptions
+    from uni_agent.service.gateways.backend import GatewayBackend, GatewayOptions
 
     return GatewayBackend(parse_options(GatewayOptions, given))
 

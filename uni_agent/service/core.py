@@ -9,8 +9,8 @@ import time
 
 from uni_agent.errors import Fault
 from uni_agent.results.recorder import Recorder
-from uni_agent.runner.attempt import set_error
-from uni_agent.runner.item import Attempt, Executor, Item, Result, SessionSource
+from uni_agent.service.attempt import set_error
+from uni_agent.service.item import Attempt, Executor, Item, Result, SessionSource
 
 
 class Runner:

@@ -9,15 +9,15 @@ from collections import deque
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Self
 
+from uni_agent.batch.progress import PLAIN_INTERVAL, say
 from uni_agent.errors import BadInput, Fault, Kind
-from uni_agent.runner.cluster.connect import connect
-from uni_agent.runner.item import Attempt, Result
-from uni_agent.runner.progress import PLAIN_INTERVAL, say
+from uni_agent.executors.ray.connect import connect
 from uni_agent.sandbox import SandboxSpec
+from uni_agent.service.item import Attempt, Result
 
 if TYPE_CHECKING:
-    from uni_agent.runner.cluster.fleet import Fleet
-    from uni_agent.runner.cluster.link import Link
+    from uni_agent.executors.ray.fleet import Fleet
+    from uni_agent.executors.ray.link import Link
 
 ROLLOUTS_PER_WORKER = 32  # when the number of workers is not given
 
@@ -55,8 +55,8 @@ class RayExecutor:
     async def __aenter__(self) -> Self:
         async with contextlib.AsyncExitStack() as stack:
             await stack.enter_async_context(connect())
-            from uni_agent.runner.cluster.fleet import Fleet  # after `connect`, whose settings Ray reads on import
-            from uni_agent.runner.cluster.remote import live_nodes
+            from uni_agent.executors.ray.fleet import Fleet  # after `connect`, whose settings Ray reads on import
+            from uni_agent.executors.ray.remote import live_nodes
 
             nodes = await live_nodes()
             enough = min(math.ceil(self._concurrency / ROLLOUTS_PER_WORKER), int(sum(node.cpus for node in nodes)))

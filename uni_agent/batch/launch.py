@@ -11,6 +11,11 @@ from pathlib import Path
 from typing import Any
 
 from uni_agent import files
+from uni_agent.batch.backend import Backend
+from uni_agent.batch.batch import Batch
+from uni_agent.batch.manifest import check_resumable
+from uni_agent.batch.plan import Plan
+from uni_agent.batch.progress import say
 from uni_agent.config import Resolver
 from uni_agent.errors import BadInput
 from uni_agent.results import layout
@@ -19,11 +24,6 @@ from uni_agent.results.default_folder import check_not_left_behind
 from uni_agent.results.journal import Journal, Run, read_run
 from uni_agent.results.record import FORMAT_VERSION
 from uni_agent.results.result import build_result, write_result
-from uni_agent.runner.backend import Backend
-from uni_agent.runner.batch import Batch
-from uni_agent.runner.manifest import check_resumable
-from uni_agent.runner.plan import Plan
-from uni_agent.runner.progress import say
 
 
 @contextlib.contextmanager

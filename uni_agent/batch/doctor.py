@@ -13,18 +13,18 @@ import aiohttp
 import orjson
 
 from uni_agent.agents.chat import Chat
+from uni_agent.batch.backend import Backend
+from uni_agent.batch.launch import open_plan
+from uni_agent.batch.plan import Plan
 from uni_agent.config import RolloutConfig
 from uni_agent.errors import BadInput, Fault, Kind, Wrecked, as_fault
 from uni_agent.model import Endpoint, ModelLink, ModelPool
 from uni_agent.model.client import read_body
 from uni_agent.results import layout
 from uni_agent.results.journal import Run
-from uni_agent.runner.backend import Backend
-from uni_agent.runner.item import SessionSource
-from uni_agent.runner.launch import open_plan
-from uni_agent.runner.plan import Plan
 from uni_agent.sandbox import FileError, Sandbox, SandboxSpec, load_provider
 from uni_agent.sandbox.shell import Shell
+from uni_agent.service.item import SessionSource
 
 MODEL_TIMEOUT = 300
 SANDBOX_LIFETIME = 1800

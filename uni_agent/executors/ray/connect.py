@@ -15,9 +15,9 @@ from pathlib import Path
 from unittest import mock
 from urllib.parse import urlsplit
 
+from uni_agent.batch.progress import say
 from uni_agent.errors import BadInput
-from uni_agent.runner.cluster import in_ray_job
-from uni_agent.runner.progress import say
+from uni_agent.executors.ray import in_ray_job
 
 STARTS = 3
 LEAST_CPUS = 32  # only bookkeeping, but TransferQueue and verl wait in silence when theirs do not fit

@@ -18,7 +18,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from uni_agent import plugins
 from uni_agent.errors import BadInput, Fault, Kind
-from uni_agent.runner.cluster import host
+from uni_agent.executors.ray import host
 
 # These travel in a call. In a runtime_env, Ray would show them in process lists and keep them in its logs.
 FORWARDED = re.compile(r"(UNI_AGENT_|MODAL_|VEFAAS_|VOLC|SANDBOX_).*|DOCKER_HOST|CONTAINER_HOST|XDG_CACHE_HOME")
