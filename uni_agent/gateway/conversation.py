@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from uni_agent.gateway import jsontext
+from uni_agent import jsontext
 
 Json = dict[str, Any]
 

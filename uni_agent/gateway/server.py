@@ -15,8 +15,8 @@ import orjson
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
 
+from uni_agent import jsontext
 from uni_agent.errors import BadInput, Fault, Kind
-from uni_agent.gateway import jsontext
 from uni_agent.gateway.conversation import Json, Refusal
 from uni_agent.gateway.delivery import Delivery, error_response
 from uni_agent.gateway.engines import Engine, EngineError, engine_class

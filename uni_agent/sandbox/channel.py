@@ -11,6 +11,7 @@ from collections.abc import Callable
 
 from uni_agent.sandbox.provider import Stream
 from uni_agent.sandbox.quoting import encode
+from uni_agent.timeouts import Timeout
 
 LOOP = (
     'echo "uni-agent-ready $$"; '
@@ -44,7 +45,7 @@ class Channel:
     async def acknowledges(self, timeout: float) -> bool:
         """Wait for the frame that a script sends before all else. False if the channel's bash never began it."""
         try:
-            async with asyncio.timeout(timeout):
+            async with Timeout(timeout):
                 return await self.until_frame(lambda _: None) is not None
         except TimeoutError:
             return False

@@ -14,6 +14,7 @@ from uni_agent.sandbox.output import HeadTail
 from uni_agent.sandbox.process import KILLED, TAG, ExecResult, Process, kill_script, wrap
 from uni_agent.sandbox.provider import SandboxSpec, load_provider
 from uni_agent.sandbox.quoting import exports, quote
+from uni_agent.timeouts import Timeout
 
 OUTPUT_LIMIT = 16 << 20
 FILE_LIMIT = 256 << 20
@@ -95,7 +96,7 @@ class Sandbox:
         user = self._user(user)
         for pause in (0.05, 0.5, 2, 0):
             try:
-                async with asyncio.timeout(SPAWN_TIMEOUT):
+                async with Timeout(SPAWN_TIMEOUT):
                     channel = Channel(await self.provider.spawn(LOOP))
                     self._channels.add(channel)
                     if await channel.greet() and (not user or await _become(channel, user)):
@@ -196,7 +197,7 @@ class Sandbox:
             command, stdin=stdin, cwd=cwd, env=env, user=user, split_stderr=split_stderr, tidy=tidy
         ) as process:
             with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(timeout):
+                async with Timeout(timeout):
                     await process.drain(output.add)
             if process.status is None and tidy:
                 await self.kill(process)

@@ -18,6 +18,7 @@ from uni_agent.sandbox.output import HeadTail
 from uni_agent.sandbox.process import KILLED, kill_script
 from uni_agent.sandbox.quoting import encode, exports, quote
 from uni_agent.sandbox.sandbox import Sandbox
+from uni_agent.timeouts import Timeout
 
 START_TIMEOUT = 120
 GRACE = 3  # seconds for the shell to come back after its command was killed
@@ -75,7 +76,7 @@ class Shell:
             line = f"__ua_heredocs_closed {quote(command)} && {line}"
         self._busy = True
         try:
-            async with asyncio.timeout(timeout):
+            async with Timeout(timeout):
                 status, timed_out = await self._exchange(channel, encode(line), output), False
         except TimeoutError:
             status, timed_out = await self._interrupt(channel, output), True
@@ -114,7 +115,7 @@ class Shell:
             channel = self._channel = await self._sandbox.open_channel()
             state, self._state, self._last_job = self._state or self._folder, b"", 0
             try:
-                async with asyncio.timeout(START_TIMEOUT):
+                async with Timeout(START_TIMEOUT):
                     await channel.send(
                         "HISTFILE= bash --norc --noprofile --noediting +m -i 2>/dev/null; "
                         + channel.frame("ended %d", "$?")

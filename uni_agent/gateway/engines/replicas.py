@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, Self
 import aiohttp
 import orjson
 
+from uni_agent import sse
 from uni_agent.errors import BadInput
 from uni_agent.gateway.engines import Engine, EngineError, Generation, Output, Overflow
 
@@ -194,15 +195,10 @@ class HttpEngine(Engine):
             if response.content_type == "application/json":
                 yield [_event(await response.read())]
                 return
-            parts: list[bytes] = []
-            async for data in response.content.iter_any():
-                parts.append(data)
-                if b"\n" in data:
-                    *lines, rest = b"".join(parts).split(b"\n")
-                    parts = [rest]
-                    texts = [line[5:].strip() for line in lines if line.startswith(b"data:")]
-                    if events := [_event(text) for text in texts if text != b"[DONE]"]:
-                        yield events
+            reader = sse.EventReader()
+            async for chunk in response.content.iter_any():
+                if events := [_event(data) for data in reader.feed(chunk) if data != sse.DONE]:
+                    yield events
 
     async def _send(self, url: str, body: bytes) -> aiohttp.ClientResponse:
         def payload() -> aiohttp.Payload:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from uni_agent.gateway import jsontext
+from uni_agent import jsontext
 from uni_agent.gateway.conversation import Call, Json
 
 

@@ -10,7 +10,7 @@ import warnings
 from collections.abc import Mapping
 from typing import Any
 
-from uni_agent.gateway import jsontext
+from uni_agent import jsontext
 from uni_agent.gateway.conversation import Call, Json
 
 _FUNCTION = re.compile(r"\s*<function=([^<>\n]+)>")

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import asyncio
 import contextlib
 import os
 import re
@@ -19,6 +18,7 @@ from uni_agent.tasks.swe_bench.metadata import SweBenchMetadata
 from uni_agent.tasks.swe_bench.parsers import PARSERS, parser_of
 from uni_agent.tasks.swe_bench.script import eval_script, reset_tests
 from uni_agent.tasks.swe_bench.specs import ACTIVATE
+from uni_agent.timeouts import Timeout
 
 OUTPUT_LIMIT = 8 << 20
 _INSTALL = re.compile(r"\b(pip3?|setup\.py) (install|develop|build)")
@@ -63,7 +63,7 @@ async def evaluate(
     env = {} if sandbox.spec.network else {"PIP_RETRIES": "0"}  # no retry can succeed
     async with sandbox.start_process(f"bash {folder}/eval.sh", cwd=git.WORKDIR, env=env) as process:
         with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(timeout):
+            async with Timeout(timeout):
                 await process.drain(read)
         timed_out = process.status is None
     return Evaluation(log, log.verdict(), output.value(), timed_out)
