@@ -13,7 +13,7 @@ from uni_agent.config import rows
 from uni_agent.errors import BadInput, Kind
 from uni_agent.results.record import Stop
 from uni_agent.sandbox import SandboxSpec
-from uni_agent.sandbox.local.provider import LocalProvider
+from uni_agent.sandbox.providers.local.provider import LocalProvider
 from uni_agent.schema import parse
 from uni_agent.scripted import Turn
 

@@ -15,7 +15,6 @@ from uni_agent.errors import BadInput
 from uni_agent.executors.ray import JOB_CONFIG, connect, mirror
 from uni_agent.model import Endpoint, ModelPool
 from uni_agent.results.atif import TrajectoryFile
-from uni_agent.sandbox import container
 
 
 @pytest.mark.slow
@@ -80,10 +79,3 @@ def test_a_growing_trajectory_is_whole_at_the_driver_and_only_its_end_is_sent(tm
         assert len(json.loads((tmp_path / "trajectory.json").read_text())["steps"]) == step
     trajectory.close()
     remote.remove()
-
-
-def test_a_sweep_spares_the_sandboxes_of_workers_on_other_machines():
-    dead, live = ({container.RUN: "run", container.OWNER: f"elsewhere-{pid}-1"} for pid in (1, 2))
-    with container.only_of("elsewhere-1-1"):
-        assert container.is_leftover(dead, "run") and not container.is_leftover(live, "run")
-    assert container.is_leftover(live, "run")

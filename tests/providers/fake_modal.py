@@ -25,9 +25,9 @@ from modal.types import SandboxState, SandboxStatus, SandboxTerminationReason
 from modal.volume import AbstractVolumeUploadContextManager
 
 from uni_agent.errors import Fault
-from uni_agent.sandbox.docker.client import Client
-from uni_agent.sandbox.docker.link import WRAPPER, SocketLink
-from uni_agent.sandbox.modal.provider import ModalProvider
+from uni_agent.sandbox.providers.docker.client import Client
+from uni_agent.sandbox.providers.docker.link import WRAPPER, SocketLink
+from uni_agent.sandbox.providers.modal.provider import ModalProvider
 
 REAL = SimpleNamespace(**{name: getattr(modal, name) for name in ("App", "Image", "Sandbox", "Volume")})
 DOCKER = Client("docker")

@@ -16,7 +16,7 @@ from aiohttp import web
 
 from tests.support.parts import BIN, cached, fetch
 from tests.support.podman import DEBIAN
-from uni_agent.sandbox.docker.client import Client
+from uni_agent.sandbox.providers.docker.client import Client
 
 ACCESS_KEY, SECRET_KEY = "AKLTmockaccesskey", "mocksecretkey"
 FUNCTIONS = ("fn-a", "fn-b")

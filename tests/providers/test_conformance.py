@@ -7,11 +7,11 @@ import pytest
 from tests.support.podman import DEBIAN
 from uni_agent.sandbox import SandboxSpec, load_provider
 from uni_agent.sandbox.conformance import CHECKS
-from uni_agent.sandbox.docker.provider import DockerConfig
-from uni_agent.sandbox.local.provider import LocalProvider
+from uni_agent.sandbox.providers.docker.provider import DockerConfig
+from uni_agent.sandbox.providers.local.provider import LocalProvider
 
 slow = pytest.mark.slow
-SLOW_EVERYWHERE = ("file_of_100_mb", "large_output", "cleanup", "shell_state")
+SLOW_EVERYWHERE = ("file_of_100_mb", "large_output", "cleanup", "cleanup_of_one_worker", "shell_state")
 
 
 @pytest.mark.parametrize("name", [pytest.param(n, marks=[slow] if n in SLOW_EVERYWHERE else []) for n in CHECKS])

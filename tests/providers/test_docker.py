@@ -8,7 +8,7 @@ import pytest
 from tests.support.podman import DEBIAN
 from uni_agent.errors import BadInput, Fault, Kind, Wrecked
 from uni_agent.sandbox import KITS, Sandbox, SandboxSpec
-from uni_agent.sandbox.docker.provider import DockerConfig, DockerProvider
+from uni_agent.sandbox.providers.docker.provider import DockerConfig, DockerProvider
 from uni_agent.sandbox.shell import Shell
 
 pytestmark = pytest.mark.slow

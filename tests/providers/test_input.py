@@ -9,9 +9,9 @@ from tests.support.runs import Workspace, command_row
 from uni_agent.config import Resolver, RunEndpoint, TaskConfigFile
 from uni_agent.errors import BadInput
 from uni_agent.sandbox import SandboxSpec, load_provider
-from uni_agent.sandbox.container import OWNER, RUN, is_leftover, marks
 from uni_agent.sandbox.image_map import map_image, qualified
-from uni_agent.sandbox.vefaas.provider import IMAGES
+from uni_agent.sandbox.ownership import OWNER, RUN, current_owner, is_abandoned
+from uni_agent.sandbox.providers.vefaas.provider import IMAGES
 
 VOLCES = "enterprise-public-cn-beijing.cr.volces.com"
 
@@ -135,11 +135,11 @@ def test_a_run_with_no_way_to_its_provider_exits_with_2(sandbox, said, tmp_path)
 
 
 def test_only_what_is_known_to_be_dead_is_a_leftover():
-    alive = marks("run")
+    alive = {RUN: "run", OWNER: current_owner()}
     place = alive[OWNER].partition("-")[0]
     dead = {RUN: "run", OWNER: f"{place}-{os.getpid()}-1"}  # an earlier process with this one's id
     elsewhere = {RUN: "run", OWNER: "0123-1-1"}
     verdicts = [
-        [is_leftover(found, label) for label in (None, "run", "other")] for found in (alive, dead, elsewhere, {})
+        [is_abandoned(found, label) for label in (None, "run", "other")] for found in (alive, dead, elsewhere, {})
     ]
     assert verdicts == [[False] * 3, [True, True, False], [False, True, False], [False] * 3]

@@ -7,8 +7,8 @@ import pytest
 from tests.support.podman import DEBIAN
 from uni_agent.errors import BadInput, Fault, Kind, Wrecked
 from uni_agent.sandbox import KITS, Sandbox, SandboxSpec
-from uni_agent.sandbox.modal.provider import ModalConfig, ModalProvider
-from uni_agent.sandbox.modal.sdk import sdk
+from uni_agent.sandbox.providers.modal.provider import ModalConfig, ModalProvider
+from uni_agent.sandbox.providers.modal.sdk import sdk
 from uni_agent.sandbox.shell import Shell
 
 pytestmark = pytest.mark.slow

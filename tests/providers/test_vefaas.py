@@ -5,7 +5,7 @@ import pytest
 from tests.providers.mock_vefaas import FUNCTIONS
 from uni_agent.errors import BadInput, Fault, Kind, Wrecked
 from uni_agent.sandbox import Sandbox, SandboxSpec
-from uni_agent.sandbox.vefaas.provider import VefaasConfig, VefaasProvider
+from uni_agent.sandbox.providers.vefaas.provider import VefaasConfig, VefaasProvider
 
 pytestmark = pytest.mark.slow
 

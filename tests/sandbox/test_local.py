@@ -16,7 +16,7 @@ from tests.support.parts import ROOT, program
 from tests.support.runs import Workspace, processes_naming
 from uni_agent.errors import Fault, Kind
 from uni_agent.sandbox import ProviderConfig, Sandbox, SandboxSpec
-from uni_agent.sandbox.local import bwrap
+from uni_agent.sandbox.providers.local import bwrap
 
 
 @pytest.fixture(autouse=True)
@@ -118,7 +118,7 @@ def test_it_never_falls_back_to_the_bare_host(tmp_path):
 ROOTLESS = """
 import asyncio, os, sys
 from uni_agent.sandbox import Sandbox, SandboxSpec
-from uni_agent.sandbox.local import bwrap, provider
+from uni_agent.sandbox.providers.local import bwrap, provider
 from uni_agent.sandbox.shell import Shell
 import concurrent.futures.thread
 SandboxSpec()  # imports what it needs while Python can still read its own files

@@ -26,8 +26,8 @@ def main(args: argparse.Namespace) -> int:
 
     from uni_agent.cli.text import show
     from uni_agent.sandbox.image_map import check_reference
-    from uni_agent.sandbox.local import pull
-    from uni_agent.sandbox.local.images import images_folder
+    from uni_agent.sandbox.providers.local import pull
+    from uni_agent.sandbox.providers.local.images import images_folder
 
     if args.jobs < 1:
         raise BadInput("--jobs must be 1 or more.")
@@ -73,7 +73,7 @@ async def _pull_all(images: list[str], jobs: int, verify_tls: bool) -> int:
     import sys
 
     from uni_agent.cli.text import show
-    from uni_agent.sandbox.local.pull import pull
+    from uni_agent.sandbox.providers.local.pull import pull
 
     slots = asyncio.Semaphore(jobs)
 

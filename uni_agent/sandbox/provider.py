@@ -10,13 +10,14 @@ from pathlib import Path
 from typing import ClassVar, Protocol
 
 from uni_agent import plugins
+from uni_agent.sandbox.ownership import OWNER, RUN, current_owner
 from uni_agent.schema import Amount, Config
 
 BUILTIN = {
-    "local": "uni_agent.sandbox.local.provider:LocalProvider",
-    "docker": "uni_agent.sandbox.docker.provider:DockerProvider",
-    "modal": "uni_agent.sandbox.modal.provider:ModalProvider",
-    "vefaas": "uni_agent.sandbox.vefaas.provider:VefaasProvider",
+    "local": "uni_agent.sandbox.providers.local.provider:LocalProvider",
+    "docker": "uni_agent.sandbox.providers.docker.provider:DockerProvider",
+    "modal": "uni_agent.sandbox.providers.modal.provider:ModalProvider",
+    "vefaas": "uni_agent.sandbox.providers.vefaas.provider:VefaasProvider",
 }
 
 # Where a sandbox sees kits: programs that we bring, such as an agent's CLI, each in a folder of its own.
@@ -79,8 +80,24 @@ class Provider(ABC):
 
     @classmethod
     async def clean(cls, label: str | None, options: ProviderConfig) -> int:
-        """Remove what dead runs left, only those with `label` if given, and return how many sandboxes that was."""
+        """Remove the sandboxes of processes that have died, and return their number.
+
+        With `label`, remove only that run's, on any machine: the caller knows that the run is over.
+        """
         return 0
+
+    @classmethod
+    async def clean_owner(cls, owner: str, label: str, options: ProviderConfig) -> int:
+        """Remove the sandboxes of one dead process, and return their number. The rest of its run is still working.
+
+        `owner` is that process's value in `labels`. By default this cleans up after every dead process.
+        """
+        return await cls.clean(None, options)
+
+    @property
+    def labels(self) -> dict[str, str]:
+        """The run and the process that own this sandbox. Attach them to it, so that `clean` can find it."""
+        return {RUN: self.spec.label, OWNER: current_owner()}
 
     @abstractmethod
     async def start(self) -> None: ...

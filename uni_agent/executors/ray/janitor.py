@@ -14,8 +14,8 @@ import tempfile
 from pathlib import Path
 
 from uni_agent.executors.ray.host import CODE_PREFIX
-from uni_agent.sandbox import SandboxSpec, container, load_provider
-from uni_agent.sandbox.provider import BUILTIN
+from uni_agent.sandbox import SandboxSpec, load_provider
+from uni_agent.sandbox.ownership import current_owner
 
 # Until its input ends it is only a shell. It is no child of the worker, since Ray kills those.
 WAIT = 'exec 3<&0; { notes=$(cat <&3); case $notes in *.) ;; *) printf %s "$notes" | "$@" ;; esac; } &'
@@ -36,7 +36,7 @@ class Janitor:
         theirs, ours = os.pipe()
         self._notes = open(ours, "wb", buffering=0)  # noqa: SIM115
         subprocess.run(
-            ["/bin/sh", "-c", WAIT, "uni-agent-janitor", sys.executable, "-m", __name__, container.owner()],
+            ["/bin/sh", "-c", WAIT, "uni-agent-janitor", sys.executable, "-m", __name__, current_owner()],
             stdin=theirs,
             env={**os.environ, "PYTHONPATH": os.pathsep.join(sys.path), "PYTHONSAFEPATH": "1"},
             start_new_session=True,
@@ -64,10 +64,8 @@ async def sweep(owner: str, sandboxes: list[SandboxSpec]) -> None:
     """Remove what one dead worker left, while others are at work under the same label."""
     for folder in Path(tempfile.gettempdir()).glob(f"{mirror_prefix(owner)}*"):
         shutil.rmtree(folder, ignore_errors=True)
-    with container.only_of(owner):
-        for spec in sandboxes:
-            # To a provider that knows nothing of owners, a label would say that the whole run is over.
-            await load_provider(spec.provider).clean(spec.label if spec.provider in BUILTIN else None, spec.options)
+    for spec in sandboxes:
+        await load_provider(spec.provider).clean_owner(owner, spec.label, spec.options)
 
 
 def _main() -> None:

@@ -15,7 +15,8 @@ from uni_agent.executors.ray.mirror import Changes, Mirror
 from uni_agent.limits import collect_cycles_rarely, raise_file_limit
 from uni_agent.model import ModelPool
 from uni_agent.model.gate import EndpointChange
-from uni_agent.sandbox import SandboxSpec, container, load_provider
+from uni_agent.sandbox import SandboxSpec, load_provider
+from uni_agent.sandbox.ownership import current_owner
 from uni_agent.service.attempt import run_attempt
 from uni_agent.service.item import Attempt, Result
 
@@ -47,14 +48,14 @@ class Worker:
         raise_file_limit(slots)
         for spec in sandboxes:
             await load_provider(spec.provider).preflight(spec)
-        return container.owner()
+        return current_owner()
 
     async def start(self, key: int, attempt: Attempt, log_dir: object) -> None:
         """`log_dir` is the identity of the driver's log folder."""
         item = attempt.item
         if item.log_dir and not (log_dir and identity(item.log_dir) == log_dir):
             try:
-                mirror = self._mirrors[key] = Mirror(item.log_id, mirror_prefix(container.owner()))
+                mirror = self._mirrors[key] = Mirror(item.log_id, mirror_prefix(current_owner()))
             except OSError as error:
                 raise as_fault(error) from None
             attempt = dataclasses.replace(attempt, item=dataclasses.replace(item, log_dir=mirror.log_dir))

@@ -9,10 +9,12 @@ import os
 import pickle
 import sys
 import time
+from collections.abc import AsyncIterator
 from subprocess import PIPE
 
 from uni_agent.errors import Fault, Kind
 from uni_agent.sandbox.conformance.base import PATIENCE, check, expect, in_a_sandbox
+from uni_agent.sandbox.ownership import OWNER
 from uni_agent.sandbox.provider import SandboxSpec, load_provider
 from uni_agent.sandbox.sandbox import Sandbox
 
@@ -49,9 +51,33 @@ async def death_in_mid_command(sandbox: Sandbox) -> None:
 
 @check
 async def cleanup(spec: SandboxSpec) -> None:
-    """Another process ends sandboxes in every way and is killed with one running. That one is all there is to clean."""
+    """`clean` removes exactly the one sandbox that a killed process left running."""
     spec = dataclasses.replace(spec, label=f"conformance-{os.urandom(6).hex()}")
     provider = load_provider(spec.provider)
+    async with _another_process(spec):
+        expect("sandboxes cleaned from a living process", await provider.clean(spec.label, spec.options), 0)
+    async with Sandbox(dataclasses.replace(spec, label=f"{spec.label}-other")) as other:
+        expect("sandboxes cleaned for another label", await provider.clean(spec.label[:-1], spec.options), 0)
+        expect("sandboxes that the killed process left", await provider.clean(spec.label, spec.options), 1)
+        expect("another run's sandbox works", (await other.exec("true")).ok)
+
+
+@check
+async def cleanup_of_one_worker(spec: SandboxSpec) -> None:
+    """`clean_owner` removes a dead worker's sandbox, given only its arguments, and spares the rest of the run."""
+    spec = dataclasses.replace(spec, label=f"conformance-{os.urandom(6).hex()}")
+    provider = load_provider(spec.provider)
+    async with _another_process(spec) as owner:
+        pass
+    async with Sandbox(spec) as mine:
+        await provider.clean_owner(owner, spec.label, spec.options)
+        expect("a living worker's sandbox works", (await mine.exec("true")).ok)
+    expect("sandboxes that are left of the dead worker", await provider.clean(spec.label, spec.options), 0)
+
+
+@contextlib.asynccontextmanager
+async def _another_process(spec: SandboxSpec) -> AsyncIterator[str]:
+    """A process that has one sandbox running, and is killed when the block ends. Gives its owner label."""
     driver = await asyncio.create_subprocess_exec(
         sys.executable, "-c", f"import asyncio, {__name__} as life; asyncio.run(life._drive())",
         stdin=PIPE, stdout=PIPE, env={**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)},
@@ -59,19 +85,17 @@ async def cleanup(spec: SandboxSpec) -> None:
     assert driver.stdin and driver.stdout
     try:
         driver.stdin.write(pickle.dumps(spec))
-        expect("the other process", await driver.stdout.readline(), b"running\n")
-        expect("sandboxes cleaned from a living process", await provider.clean(spec.label, spec.options), 0)
+        state, _, owner = (await driver.stdout.readline()).decode().strip().partition(" ")
+        expect("the other process", state, "running")
+        yield owner
     finally:
         with contextlib.suppress(ProcessLookupError):
             driver.kill()
         await driver.communicate()
-    async with Sandbox(dataclasses.replace(spec, label=f"{spec.label}-other")) as other:
-        expect("sandboxes cleaned for another label", await provider.clean(spec.label[:-1], spec.options), 0)
-        expect("sandboxes that the killed process left", await provider.clean(spec.label, spec.options), 1)
-        expect("another run's sandbox works", (await other.exec("true")).ok)
 
 
 async def _drive() -> None:
+    """Stop some sandboxes, cancel others at several points of their start, and keep the last one running."""
     spec = pickle.load(sys.stdin.buffer)
 
     async def use() -> None:
@@ -87,6 +111,6 @@ async def _drive() -> None:
         await asyncio.sleep(took * share)
         starting.cancel()
         await asyncio.wait([starting])
-    async with Sandbox(spec):
-        print("running", flush=True)
+    async with Sandbox(spec) as last:
+        print("running", last.provider.labels[OWNER], flush=True)
         await asyncio.to_thread(sys.stdin.read)

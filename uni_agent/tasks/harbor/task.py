@@ -12,7 +12,7 @@ from typing import Any
 
 from uni_agent.errors import Fault, Kind
 from uni_agent.sandbox import Sandbox, SandboxSpec, load_provider
-from uni_agent.sandbox.container import WithMode
+from uni_agent.sandbox.build_context import WithMode
 from uni_agent.sandbox.quoting import quote
 from uni_agent.schema import KeyProblem
 from uni_agent.tasks.base import Grade, Task, TaskOptions

@@ -14,7 +14,7 @@ from collections.abc import Awaitable, Callable
 from typing import Any
 
 from uni_agent.errors import Fault, Kind
-from uni_agent.sandbox.pumped import Inbox
+from uni_agent.sandbox.providers.streams import Inbox
 from uni_agent.sandbox.quoting import quote
 
 Post = Callable[[str, dict[str, Any]], Awaitable[dict[str, Any]]]

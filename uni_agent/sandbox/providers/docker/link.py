@@ -12,10 +12,10 @@ from typing import Any
 import orjson
 
 from uni_agent.errors import Fault, Kind
-from uni_agent.sandbox.docker.client import Client
-from uni_agent.sandbox.programs import end
 from uni_agent.sandbox.provider import Stream
-from uni_agent.sandbox.pumped import PumpedStream
+from uni_agent.sandbox.providers.docker.client import Client
+from uni_agent.sandbox.providers.programs import end
+from uni_agent.sandbox.providers.streams import PumpedStream
 
 # An engine ends a stream in the same way whether the process ended or the link broke, so the process says which.
 # `cat` keeps it open while a background job holds it: an engine would close it, and the job die at its next write.

@@ -13,12 +13,12 @@ import weakref
 from pathlib import Path
 
 from uni_agent.errors import BadInput, Fault, Kind, as_fault
-from uni_agent.sandbox.local import bwrap
-from uni_agent.sandbox.local.images import find_image, image_folder
-from uni_agent.sandbox.local.pipes import PipeStream
-from uni_agent.sandbox.local.scratch import Scratch, remove_abandoned, scratch_root
 from uni_agent.sandbox.provider import Provider, ProviderConfig, SandboxSpec, Stream
-from uni_agent.sandbox.pumped import shared
+from uni_agent.sandbox.providers.local import bwrap
+from uni_agent.sandbox.providers.local.images import find_image, image_folder
+from uni_agent.sandbox.providers.local.pipes import PipeStream
+from uni_agent.sandbox.providers.local.scratch import Scratch, remove_abandoned, scratch_root
+from uni_agent.sandbox.providers.streams import shared
 from uni_agent.sandbox.quoting import encode, quote
 
 START_TIMEOUT = 300
@@ -60,6 +60,10 @@ class LocalProvider(Provider):
     @classmethod
     async def clean(cls, label: str | None, options: ProviderConfig) -> int:
         return await asyncio.to_thread(remove_abandoned, label)
+
+    @classmethod
+    async def clean_owner(cls, owner: str, label: str, options: ProviderConfig) -> int:
+        return await cls.clean(label, options)  # which spares the folders that a living process has locked
 
     async def start(self) -> None:
         async with shared("local starts", lambda: asyncio.Semaphore(STARTS_AT_ONCE)):

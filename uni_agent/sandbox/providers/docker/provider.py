@@ -10,14 +10,15 @@ from typing import Annotated, Literal
 from pydantic import Field, field_validator
 
 from uni_agent.errors import BadInput, Fault, Kind, Wrecked
-from uni_agent.sandbox.container import OWNER, RUN, is_leftover, main_process, marks, succeeds, validate_source
-from uni_agent.sandbox.docker import images
-from uni_agent.sandbox.docker.client import Client
-from uni_agent.sandbox.docker.link import WRAPPER, ProgramLink, SocketLink
 from uni_agent.sandbox.image_map import DEFAULT_IMAGE, platform_of
-from uni_agent.sandbox.programs import TIMEOUT
-from uni_agent.sandbox.provider import KITS, Provider, ProviderConfig, SandboxSpec, Stream
-from uni_agent.sandbox.pumped import once, settled, shared
+from uni_agent.sandbox.ownership import OWNER, RUN
+from uni_agent.sandbox.provider import KITS, ProviderConfig, SandboxSpec, Stream
+from uni_agent.sandbox.providers.container import ContainerProvider, LabelFilter, main_process
+from uni_agent.sandbox.providers.docker import images
+from uni_agent.sandbox.providers.docker.client import Client
+from uni_agent.sandbox.providers.docker.link import WRAPPER, ProgramLink, SocketLink
+from uni_agent.sandbox.providers.programs import TIMEOUT
+from uni_agent.sandbox.providers.streams import once, settled, shared
 from uni_agent.sandbox.quoting import quote
 from uni_agent.schema import Text
 
@@ -52,7 +53,7 @@ def _options(options: ProviderConfig) -> DockerConfig:
     return options if isinstance(options, DockerConfig) else DockerConfig(**options.model_dump())
 
 
-class DockerProvider(Provider):
+class DockerProvider(ContainerProvider):
     Config = DockerConfig
     can_build = True
 
@@ -67,10 +68,6 @@ class DockerProvider(Provider):
         self._streams: weakref.WeakSet[Stream] = weakref.WeakSet()
 
     @classmethod
-    def validate(cls, spec: SandboxSpec) -> None:
-        validate_source(spec)
-
-    @classmethod
     async def preflight(cls, spec: SandboxSpec) -> None:
         options = _options(spec.options)
         client = await _reach(options)
@@ -78,7 +75,7 @@ class DockerProvider(Provider):
             raise BadInput(f"sandbox.sandbox_kwargs.run_args: {answer.complaint.splitlines()[0]}. Mend or remove it.")
 
     @classmethod
-    async def clean(cls, label: str | None, options: ProviderConfig) -> int:
+    async def remove_matching(cls, label: str | None, options: ProviderConfig, matches: LabelFilter) -> int:
         client = await _reach(_options(options))
         listed = await client.ask("ps", "--all", "--quiet", "--filter", f"label={RUN}" + (f"={label}" if label else ""))
         if not listed.ok:
@@ -88,7 +85,7 @@ class DockerProvider(Provider):
         row = "{{.Id}} " + " ".join(f'{{{{index .Config.Labels "{key}"}}}}' for key in (RUN, OWNER))
         found = await client.ask("container", "inspect", "--format", row, *listed.text.split())
         rows = [words for line in found.text.splitlines() if len(words := line.split()) == 3]
-        dead = [name for name, run, owner in rows if is_leftover({RUN: run, OWNER: owner}, label)]
+        dead = [name for name, run, owner in rows if matches({RUN: run, OWNER: owner})]
         await asyncio.gather(*(_remove(client, name) for name in dead))
         return len(dead)
 
@@ -123,7 +120,7 @@ class DockerProvider(Provider):
         spec, options = self.spec, self._options
         # With no init before it, the main process is process 1, which nothing in the container can kill.
         words = ["--name", self.name, "--user", "0", "--init=false", "--no-healthcheck", "--stop-signal", "SIGKILL"]
-        words += [f"--label={key}={value}" for key, value in marks(spec.label).items()]
+        words += [f"--label={key}={value}" for key, value in self.labels.items()]
         if not spec.network and not _has_flag(options.run_args, "--network", "--net"):
             words += ["--network", "none"]
         if options.memory_gb:
@@ -167,7 +164,7 @@ class DockerProvider(Provider):
     async def share_kit(self, name: str) -> bool:
         """A daemon in a virtual machine, or outside our own container, may have mounted an empty folder."""
         source, target = quote(f"{HOST_KITS}/{name}"), quote(f"{KITS}/{name}")
-        return await succeeds(self, f"ls {source}/ && mkdir -p {KITS} && ln -sfn {source} {target}")
+        return await self.succeeds(f"ls {source}/ && mkdir -p {KITS} && ln -sfn {source} {target}")
 
     async def stop(self) -> None:
         creation, self._creation = self._creation, None

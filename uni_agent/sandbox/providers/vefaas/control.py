@@ -13,8 +13,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from uni_agent.errors import BadInput, Fault, Kind
-from uni_agent.sandbox.cloud import THROTTLE_PATIENCE, credential, require_extra
-from uni_agent.sandbox.pumped import pauses
+from uni_agent.sandbox.providers.cloud import THROTTLE_PATIENCE, credential, require_extra
+from uni_agent.sandbox.providers.streams import pauses
 
 PAGE = 100
 THROTTLED = r"FlowLimit|Throttl|TooManyRequests|RateLimit|RequestLimit|QuotaExceed|ResourceExhausted"

@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from uni_agent.errors import Kind
-from uni_agent.sandbox.modal.sdk import call, sdk
-from uni_agent.sandbox.programs import turn_at
-from uni_agent.sandbox.pumped import once
+from uni_agent.sandbox.providers.modal.sdk import call, sdk
+from uni_agent.sandbox.providers.programs import turn_at
+from uni_agent.sandbox.providers.streams import once
 
 VOLUME = "uni-agent-kits"
 MOUNT = "/.uni-agent/kit-volume"

@@ -11,9 +11,9 @@ from collections.abc import Awaitable, Callable, Iterator
 from typing import Any, TypeVar
 
 from uni_agent.errors import Fault, Kind
-from uni_agent.sandbox.cloud import THROTTLE_PATIENCE, require_extra
 from uni_agent.sandbox.image_map import is_throttled
-from uni_agent.sandbox.pumped import pauses
+from uni_agent.sandbox.providers.cloud import THROTTLE_PATIENCE, require_extra
+from uni_agent.sandbox.providers.streams import pauses
 
 T = TypeVar("T")
 TOKENS = ("MODAL_TOKEN_ID", "MODAL_TOKEN_SECRET")

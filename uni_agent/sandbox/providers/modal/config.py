@@ -10,8 +10,8 @@ from typing import Annotated, Any, Self
 from pydantic import ConfigDict, Field, model_validator
 
 from uni_agent.errors import BadInput, choices
-from uni_agent.sandbox.modal.sdk import sdk
 from uni_agent.sandbox.provider import ProviderConfig, SandboxSpec
+from uni_agent.sandbox.providers.modal.sdk import sdk
 from uni_agent.schema import Amount, Count, EnvVars, Text
 
 Name = Annotated[str, Field(pattern=r"^[A-Za-z0-9._-]{1,50}$")]

@@ -17,7 +17,7 @@ from uni_agent.errors import Fault, Kind
 from uni_agent.sandbox.image_map import is_throttled
 from uni_agent.sandbox.output import HeadTail
 from uni_agent.sandbox.provider import cache_folder
-from uni_agent.sandbox.pumped import pauses, shared
+from uni_agent.sandbox.providers.streams import pauses, shared
 
 AT_ONCE = 32  # short commands; each is a process of some 30 MB
 TIMEOUT = 600

@@ -5,8 +5,8 @@ from __future__ import annotations
 import shutil
 
 from uni_agent.errors import BadInput
-from uni_agent.sandbox.programs import Program
-from uni_agent.sandbox.pumped import once
+from uni_agent.sandbox.providers.programs import Program
+from uni_agent.sandbox.providers.streams import once
 
 
 class Client(Program):

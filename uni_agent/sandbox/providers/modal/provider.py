@@ -10,14 +10,16 @@ from collections.abc import AsyncIterator, Mapping
 from typing import Any
 
 from uni_agent.errors import BadInput, Fault, Kind, Wrecked
-from uni_agent.sandbox import cloud, container
-from uni_agent.sandbox.container import RUN, SERIAL, succeeds
+from uni_agent.sandbox.build_context import context_folder, context_hash
 from uni_agent.sandbox.image_map import DEFAULT_IMAGE
-from uni_agent.sandbox.modal import kits
-from uni_agent.sandbox.modal.config import ModalConfig, check_timeout, create_arguments, modal_options
-from uni_agent.sandbox.modal.sdk import TOKENS, call, faults, patiently, sdk
-from uni_agent.sandbox.provider import KITS, Provider, ProviderConfig, SandboxSpec, Stream
-from uni_agent.sandbox.pumped import PumpedStream, once, settled
+from uni_agent.sandbox.ownership import RUN
+from uni_agent.sandbox.provider import KITS, ProviderConfig, SandboxSpec, Stream
+from uni_agent.sandbox.providers import cloud
+from uni_agent.sandbox.providers.container import SERIAL, ContainerProvider, LabelFilter, main_process
+from uni_agent.sandbox.providers.modal import kits
+from uni_agent.sandbox.providers.modal.config import ModalConfig, check_timeout, create_arguments, modal_options
+from uni_agent.sandbox.providers.modal.sdk import TOKENS, call, faults, patiently, sdk
+from uni_agent.sandbox.providers.streams import PumpedStream, once, settled
 from uni_agent.sandbox.quoting import quote
 
 # `cat` keeps the stream open while a background job holds it.
@@ -66,7 +68,7 @@ class ModalStream(PumpedStream):
                     await self._process.stdin.drain.aio()
 
 
-class ModalProvider(Provider):
+class ModalProvider(ContainerProvider):
     Config = ModalConfig
     can_build = True
 
@@ -81,7 +83,7 @@ class ModalProvider(Provider):
 
     @classmethod
     def validate(cls, spec: SandboxSpec) -> None:
-        container.validate_source(spec)
+        super().validate(spec)
         cloud.check_limits(spec)
         check_timeout(spec)
 
@@ -90,11 +92,11 @@ class ModalProvider(Provider):
         await _reach(modal_options(spec.options), create=True)
 
     @classmethod
-    async def clean(cls, label: str | None, options: ProviderConfig) -> int:
+    async def remove_matching(cls, label: str | None, options: ProviderConfig, matches: LabelFilter) -> int:
         app = await _reach(modal_options(options), create=False)
         removed = 0
         for sandbox in await _find(app, {RUN: label} if label else None) if app else []:
-            if container.is_leftover(await call(Kind.SANDBOX_START, "read tags", sandbox.get_tags.aio), label):
+            if matches(await call(Kind.SANDBOX_START, "read tags", sandbox.get_tags.aio)):
                 await _terminate(sandbox)
                 removed += 1
         return removed
@@ -102,7 +104,7 @@ class ModalProvider(Provider):
     async def start(self) -> None:
         app = await _app(self._options.app_name, create=True)
         arguments = {**create_arguments(self.spec, self._serial), "app": app, "image": await self._image(app)}
-        arguments["tags"] |= {**container.marks(self.spec.label), SERIAL: self._serial}
+        arguments["tags"] |= {**self.labels, SERIAL: self._serial}
         if self.spec.kits:
             arguments["volumes"][kits.MOUNT] = kits.volume().with_mount_options(read_only=True)
 
@@ -115,12 +117,12 @@ class ModalProvider(Provider):
             await patiently(attempt)
             try:
                 async with asyncio.timeout(cloud.startup_timeout()):
-                    self._workdir = await container.output_of(self, "pwd") or "/"
+                    self._workdir = await self.output_of("pwd") or "/"
             except TimeoutError:
                 raise Fault(Kind.SANDBOX_START, "Modal ran no process within SANDBOX_STARTUP_TIMEOUT") from None
 
     async def _create(self, arguments: dict[str, Any]) -> None:
-        command = container.main_process(arguments["timeout"] + cloud.startup_timeout())  # Modal's own clock ends it
+        command = main_process(arguments["timeout"] + cloud.startup_timeout())  # Modal's own clock ends it
         with faults(Kind.SANDBOX_START, "create a sandbox"):
             self._sandbox = await sdk().Sandbox.create.aio(*command, **arguments)
 
@@ -133,7 +135,7 @@ class ModalProvider(Provider):
         async def build() -> Any:
             with contextlib.ExitStack() as stack:
                 if files:
-                    folder = stack.enter_context(container.context_folder(files))
+                    folder = stack.enter_context(context_folder(files))
                     image = modal.Image.from_dockerfile(folder / "Dockerfile", context_dir=folder)
                 else:
                     image = modal.Image.from_registry(reference, secret_name and modal.Secret.from_name(secret_name))
@@ -141,7 +143,7 @@ class ModalProvider(Provider):
 
         doing = "build the task's Dockerfile" if files else f"get image '{reference}'"
         kind = Kind.SETUP_FAILED if files else Kind.IMAGE_MISSING
-        key = ("modal image", self._options.app_name, container.context_hash(files) if files else reference)
+        key = ("modal image", self._options.app_name, context_hash(files) if files else reference)
         return await once(key, lambda: call(Kind.SANDBOX_START, doing, build, build=kind))
 
     async def spawn(self, script: str) -> Stream:
@@ -180,11 +182,11 @@ class ModalProvider(Provider):
             return False
         archive, target = quote(await kits.publish(self.spec.kits / name)), quote(f"{KITS}/{name}")
         unpack = f"[ -f {archive} ] && mkdir -p {target} && tar -xof {archive} -C {target}"
-        if await succeeds(self, unpack):
+        if await self.succeeds(unpack):
             return True
         # A sandbox sees a volume as it was when it started.
         await call(Kind.SANDBOX_DIED, "reload the volume of kits", self._running().reload_volumes.aio)
-        return await succeeds(self, unpack)
+        return await self.succeeds(unpack)
 
     async def stop(self) -> None:
         creation, self._creation = self._creation, None

@@ -6,10 +6,10 @@ import re
 from collections.abc import Mapping
 
 from uni_agent.errors import Fault, Kind
-from uni_agent.sandbox.container import context_folder, context_hash
-from uni_agent.sandbox.docker.client import Client
+from uni_agent.sandbox.build_context import context_folder, context_hash
 from uni_agent.sandbox.image_map import is_absent, qualified
-from uni_agent.sandbox.programs import fetch, turn_at
+from uni_agent.sandbox.providers.docker.client import Client
+from uni_agent.sandbox.providers.programs import fetch, turn_at
 
 NETWORK_TROUBLE = r"i/o timeout|connection (refused|reset)|handshake timeout|temporary failure|connect to the Docker"
 

@@ -16,13 +16,14 @@ import aiohttp
 import orjson
 
 from uni_agent.errors import BadInput, Fault, Kind, Wrecked
-from uni_agent.sandbox import cloud, container
-from uni_agent.sandbox.container import RUN, SERIAL
 from uni_agent.sandbox.image_map import DEFAULT_IMAGE, map_image
-from uni_agent.sandbox.provider import Provider, ProviderConfig, SandboxSpec, Stream
-from uni_agent.sandbox.pumped import pauses, settled
-from uni_agent.sandbox.vefaas import control
-from uni_agent.sandbox.vefaas.polling import TOKEN, Poller
+from uni_agent.sandbox.ownership import RUN
+from uni_agent.sandbox.provider import ProviderConfig, SandboxSpec, Stream
+from uni_agent.sandbox.providers import cloud
+from uni_agent.sandbox.providers.container import SERIAL, ContainerProvider, LabelFilter
+from uni_agent.sandbox.providers.streams import pauses, settled
+from uni_agent.sandbox.providers.vefaas import control
+from uni_agent.sandbox.providers.vefaas.polling import TOKEN, Poller
 from uni_agent.schema import Seconds
 
 IMAGES = {
@@ -45,7 +46,7 @@ class VefaasConfig(ProviderConfig):
     startup_timeout: Seconds | None = None
 
 
-class VefaasProvider(Provider):
+class VefaasProvider(ContainerProvider):
     Config = VefaasConfig
 
     def __init__(self, spec: SandboxSpec) -> None:
@@ -65,7 +66,7 @@ class VefaasProvider(Provider):
     def validate(cls, spec: SandboxSpec) -> None:
         if spec.build and not spec.image:
             raise BadInput("the vefaas provider cannot build a Dockerfile. Use --set sandbox.provider=docker or modal.")
-        container.validate_source(spec)
+        super().validate(spec)
         cloud.check_limits(spec)
 
     @classmethod
@@ -82,11 +83,11 @@ class VefaasProvider(Provider):
                 ) from None
 
     @classmethod
-    async def clean(cls, label: str | None, options: ProviderConfig) -> int:
+    async def remove_matching(cls, label: str | None, options: ProviderConfig, matches: LabelFilter) -> int:
         account, removed = control.read_account(), 0
         for function in account.functions:
             for found in await control.find(account, function, {RUN: label} if label else None):
-                if container.is_leftover(found.metadata or {}, label):
+                if matches(found.metadata or {}):
                     await control.kill(account, function, found.id)
                     removed += 1
         return removed
@@ -119,7 +120,7 @@ class VefaasProvider(Provider):
             cpu_milli=spec.options.cpu and math.ceil(spec.options.cpu * 1000),
             memory_mb=spec.options.memory_gb and math.ceil(spec.options.memory_gb * 1024),
             envs=[models.EnvForCreateSandboxInput(key=TOKEN, value=self._token)],
-            metadata={**container.marks(spec.label), SERIAL: self._serial},
+            metadata={**self.labels, SERIAL: self._serial},
             network_rules=None if spec.network else _installer_only(models),
         )
         self._id = (await control.call_once(self._account, "create_sandbox", request, self._startup)).sandbox_id

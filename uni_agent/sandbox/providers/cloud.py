@@ -10,7 +10,7 @@ import re
 
 from uni_agent.errors import BadInput
 from uni_agent.sandbox.provider import SandboxSpec
-from uni_agent.sandbox.pumped import shared
+from uni_agent.sandbox.providers.streams import shared
 
 LONGEST_LIFE = 24 * 3600  # on both clouds
 THROTTLE_PATIENCE = 6 * 3600  # a quota frees up as other rollouts end, which can take this long

@@ -12,9 +12,9 @@ import orjson
 
 from uni_agent.errors import BadInput, Fault, Kind
 from uni_agent.sandbox.image_map import check_reference, is_absent, qualified
-from uni_agent.sandbox.local.images import image_folder
-from uni_agent.sandbox.local.scratch import remove_tree
-from uni_agent.sandbox.programs import FETCH_TIMEOUT, Program, fetch, turn_at
+from uni_agent.sandbox.providers.local.images import image_folder
+from uni_agent.sandbox.providers.local.scratch import remove_tree
+from uni_agent.sandbox.providers.programs import FETCH_TIMEOUT, Program, fetch, turn_at
 
 
 def require_tools() -> None:

@@ -11,9 +11,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from uni_agent.errors import BadInput
-from uni_agent.sandbox.local.images import Image
-from uni_agent.sandbox.local.scratch import SYSTEM_FOLDERS, Scratch
 from uni_agent.sandbox.provider import KITS, SandboxSpec
+from uni_agent.sandbox.providers.local.images import Image
+from uni_agent.sandbox.providers.local.scratch import SYSTEM_FOLDERS, Scratch
 
 PIPES = "/.uni-agent/pipes"
 HOSTS = "127.0.0.1 localhost sandbox\n::1 localhost\n"

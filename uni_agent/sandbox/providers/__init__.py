@@ -1,0 +1,1 @@
+"""The built-in sandbox providers, and the code that they share."""
