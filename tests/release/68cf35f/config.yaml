@@ -1,0 +1,2 @@
+name: swe_bench
+agent: {name: react, max_steps: 5}
