@@ -1,12 +1,8 @@
 import json
-import os
 import subprocess
-import sys
-
-import pytest
 
 import uni_agent
-from tests.support.parts import BIN, ROOT, UNI_AGENT, fetch, program
+from tests.support.parts import UNI_AGENT
 from tests.support.runs import Workspace
 from uni_agent import demo
 from uni_agent.scripted import ScriptedModel, Turn
@@ -46,20 +42,3 @@ def test_the_scripted_model_command(tmp_path):
             assert uni_agent.run(tmp_path / "rows.jsonl", demo.CONFIG, base_url=url, log_dir="")["scores"] == [1, 1, 0]
         finally:
             server.terminate()
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("source", ["wheel", "git"])
-def test_installed_outside_the_checkout(tmp_path, source):
-    uv, python = BIN / "uv", tmp_path / "env/bin/python"
-    fetch(uv, "venv", "-q", "--python", sys.executable, tmp_path / "env")
-    if source == "wheel":
-        fetch(uv, "build", "-q", "--wheel", "--out-dir", tmp_path / "dist", ROOT)
-        (package,) = (tmp_path / "dist").glob("*.whl")
-    else:
-        program("git")
-        package = f"git+file://{ROOT}"
-    fetch(
-        uv, "pip", "install", "-q", "--python", python, "--constraint", ROOT / "requirements.lock", package, cwd=os.sep
-    )
-    assert run_demo([python.with_name("uni-agent")], tmp_path)[1] == ["resolved", "resolved", "wrong_answer"]

@@ -25,7 +25,7 @@ from dataclasses import dataclass, field
 import orjson
 from aiohttp import web
 
-from tests.support.qwen import MAX_MODEL_LEN, load_tokenizer
+from tests.support.qwen import MAX_MODEL_LEN, load_tokenizer, spell
 
 SGLANG_KEYS = {
     *("max_new_tokens", "stop_token_ids", "temperature", "top_p", "top_k", "min_p", "sampling_seed"),
@@ -115,11 +115,7 @@ class ScriptedEngine:
         for token in tokenizer.encode(text, add_special_tokens=False).ids:
             spelled = tokenizer.id_to_token(token)
             at = self._random.randrange(len(spelled)) if self._random.random() < 0.5 else 0
-            ids += (
-                [piece.id for half in (spelled[:at], spelled[at:]) for piece in tokenizer.model.tokenize(half)]
-                if at
-                else [token]
-            )
+            ids += [*spell(tokenizer, spelled[:at]), *spell(tokenizer, spelled[at:])] if at else [token]
         return ids
 
     async def _models(self, request):

@@ -1,5 +1,6 @@
 """Checkpoint folders, without weights, that hold Qwen's real vocabulary and chat templates."""
 
+import base64
 import functools
 import json
 import os
@@ -41,10 +42,7 @@ def template_file(name):
 
 
 def _build_tokenizer(folder):
-    import base64
-
-    from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
-
+    """Written as plain JSON in the format of published checkpoints, which tokenizers 1.x reads but does not save."""
     lines = (_packages() / "dashscope/resources/qwen.tiktoken").read_text().splitlines()
     ranks = {base64.b64decode(token): int(rank) for token, rank in map(str.split, lines)}
     visible = [*range(33, 127), *range(161, 173), *range(174, 256)]
@@ -57,26 +55,31 @@ def _build_tokenizer(folder):
         for at in range(1, len(token))
         if token[:at] in ranks and token[at:] in ranks
     )
-    made = Tokenizer(models.BPE({spelled[token]: rank for token, rank in ranks.items()}, [m[3:] for m in merges]))
-    made.normalizer = normalizers.NFC()
-    made.pre_tokenizer = pre_tokenizers.Sequence(
-        [
-            pre_tokenizers.Split(Regex(_SPLIT), "isolated"),
-            pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False),
-        ]
-    )
-    made.decoder = decoders.ByteLevel()
-    made.add_special_tokens([AddedToken(token, normalized=False, special=True) for token in _SPECIAL])
-    made.add_tokens([AddedToken(token, normalized=False) for token in _ADDED])
-    assert (made.token_to_id("<|im_end|>"), made.token_to_id("<tool_call>")) == (IM_END, TOOL_CALL)
-    made.save(str(folder / "tokenizer.json"), pretty=False)
+    flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
+    added = [
+        {"id": number, "content": token, "special": token in _SPECIAL, **flags}
+        for number, token in enumerate(_SPECIAL + _ADDED, len(ranks))
+    ]
+    byte_level = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True, "use_regex": False}
+    split = {"type": "Split", "pattern": {"Regex": _SPLIT}, "behavior": "Isolated", "invert": False}
+    vocab = {spelled[token]: rank for token, rank in ranks.items()}
+    made = {
+        "version": "1.0",
+        "added_tokens": added,
+        "normalizer": {"type": "NFC"},
+        "pre_tokenizer": {"type": "Sequence", "pretokenizers": [split, byte_level]},
+        "decoder": byte_level,
+        "model": {"type": "BPE", "vocab": vocab, "merges": [" ".join(merge[3:]) for merge in merges]},
+    }
+    (folder / "tokenizer.json").write_text(json.dumps(made))
+    assert [load_tokenizer(folder).token_to_id(each) for each in ("<|im_end|>", "<tool_call>")] == [IM_END, TOOL_CALL]
 
 
 def checkpoint(template="qwen3_coder"):
     """The folder to give as --model-path. `template` is a key of PARSERS."""
 
     def build(folder):
-        os.link(cached("qwen-tokenizer-1", _build_tokenizer) / "tokenizer.json", folder / "tokenizer.json")
+        os.link(cached("qwen-tokenizer-2", _build_tokenizer) / "tokenizer.json", folder / "tokenizer.json")
         shutil.copy(template_file(template), folder / "chat_template.jinja")
         files = {
             "tokenizer_config": {
@@ -94,15 +97,24 @@ def checkpoint(template="qwen3_coder"):
         for name, value in files.items():
             (folder / f"{name}.json").write_text(json.dumps(value))
 
-    return cached(f"checkpoint-{template}-1", build)
+    return cached(f"checkpoint-{template}-2", build)
 
 
 @functools.cache
 def load_tokenizer(folder=None):
-    """A `tokenizers.Tokenizer`: the folder's, or Qwen's."""
+    """The folder's tokenizer, or Qwen's, ready to encode under tokenizers 0.2x and 1.x."""
     from tokenizers import Tokenizer
 
-    return Tokenizer.from_file(f"{folder or checkpoint()}/tokenizer.json")
+    tokenizer = Tokenizer.from_file(f"{folder or checkpoint()}/tokenizer.json")
+    return tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer
+
+
+def spell(tokenizer, piece):
+    """Ids for `piece`, a part of a token as `id_to_token` spells it: each time the longest token that fits."""
+    while piece:
+        end = next(end for end in range(len(piece), 0, -1) if tokenizer.token_to_id(piece[:end]) is not None)
+        yield tokenizer.token_to_id(piece[:end])
+        piece = piece[end:]
 
 
 def smol():
