@@ -5,7 +5,6 @@ the real classes. The limits are the documented ones: 64 KiB of arguments, 2 MiB
 and a volume that a sandbox sees as it was at its start or its last reload. It has the async forms only.
 """
 
-import asyncio
 import contextlib
 import dataclasses
 import inspect
@@ -26,7 +25,7 @@ from modal.volume import AbstractVolumeUploadContextManager
 
 from uni_agent.errors import Fault
 from uni_agent.sandbox.providers.docker.client import Client
-from uni_agent.sandbox.providers.docker.link import WRAPPER, SocketLink
+from uni_agent.sandbox.providers.docker.transport import WRAPPER, SocketTransport
 from uni_agent.sandbox.providers.modal.provider import ModalProvider
 
 REAL = SimpleNamespace(**{name: getattr(modal, name) for name in ("App", "Image", "Sandbox", "Volume")})
@@ -106,7 +105,7 @@ class Image:
     async def build(self, app):
         cloud.builds.append(self.tag)
         words = ["build", "-t", self.tag, str(self.folder)] if self.folder else ["image", "inspect", self.tag]
-        if not (await DOCKER.ask(*words)).ok:
+        if not (await DOCKER.run(*words)).ok:
             raise exception.ImageBuildError(
                 "Image build for im-fake failed. See build logs for more details.", "im-fake"
             )
@@ -186,7 +185,7 @@ class Process:
 class Sandbox:
     def __init__(self, name, volumes=None):
         self.name, self.volumes = name, volumes or {}
-        self.link = SocketLink(os.environ["DOCKER_HOST"].removeprefix("unix://"), name)
+        self.link = SocketTransport(os.environ["DOCKER_HOST"].removeprefix("unix://"), name)
 
     @like(REAL.Sandbox, "create")
     async def create(*args, **given):
@@ -198,8 +197,8 @@ class Sandbox:
         if cloud.refusals:
             raise cloud.refusals.pop(0)
         flags = [f"--label={key}={value}" for key, value in {**given["tags"], "fake-modal": "1"}.items()]
-        made = await DOCKER.ask("run", "-d", "--stop-signal=KILL", "--network=none", *flags, given["image"].tag, *args)
-        assert made.ok, made.complaint
+        made = await DOCKER.run("run", "-d", "--stop-signal=KILL", "--network=none", *flags, given["image"].tag, *args)
+        assert made.ok, made.stderr
         if cloud.lose_answer:
             raise exception.ConnectionError("Connection lost")
         sandbox = Sandbox(made.text, given.get("volumes"))
@@ -209,7 +208,7 @@ class Sandbox:
     @like(REAL.Sandbox, "list")
     async def list(app_id, tags):
         filters = [f"--filter=label={key}={value}" for key, value in {**(tags or {}), "fake-modal": "1"}.items()]
-        for name in (await DOCKER.ask("ps", "-q", *filters)).text.split():
+        for name in (await DOCKER.run("ps", "-q", *filters)).text.split():
             yield Sandbox(name)
 
     @like(REAL.Sandbox, "get_tags")
@@ -254,11 +253,11 @@ class Sandbox:
 
     @like(REAL.Sandbox, "terminate")
     async def terminate(self):
-        await DOCKER.ask("rm", "-f", self.name)
+        await DOCKER.run("rm", "-f", self.name)
 
     @like(REAL.Sandbox, "detach")
     async def detach(self):
-        await asyncio.sleep(0)
+        await self.link.close()
 
 
 def install(set_attribute=setattr):

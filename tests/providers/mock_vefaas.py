@@ -75,7 +75,7 @@ class MockVefaas:
 
     async def kill(self, name):
         del self.sandboxes[name]
-        await DOCKER.ask("rm", "-f", name)
+        await DOCKER.run("rm", "-f", name)
 
     async def _control(self, request):
         key = request.headers["Authorization"].partition("Credential=")[2].partition("/")[0]
@@ -117,8 +117,8 @@ class MockVefaas:
         flags = [f"--env={each['Key']}={each['Value']}" for each in body["Envs"]]
         flags += [f"-v={rex}/lib:/rex:ro", f"-v={rex}/curl:/usr/local/bin/curl:ro", f"-v={self._folder / name}:/link"]
         flags += ["--name", name, "--stop-signal=KILL", "--network=none"]
-        made = await DOCKER.ask("run", "-d", *flags, DEBIAN, *shlex.split(image["Command"]))
-        assert made.ok, made.complaint
+        made = await DOCKER.run("run", "-d", *flags, DEBIAN, *shlex.split(image["Command"]))
+        assert made.ok, made.stderr
         self.sandboxes[name] = body
         return refusal(504, "InternalServiceTimeout") if self.lose_answer else self._answer({"SandboxId": name})
 

@@ -50,7 +50,8 @@ async def test_a_flag_that_the_client_does_not_know_is_bad_input(docker):
         await DockerProvider.preflight(spec(options={"run_args": ["--shm-sise", "1g"]}))
 
 
-async def test_a_throttled_pull_is_repeated_and_shared(docker, tmp_path, capsys):
+async def test_a_throttled_pull_is_repeated_and_shared(docker, tmp_path, caplog):
+    caplog.set_level("INFO", "uni_agent")
     image = "swebench/sweb.eval.x86_64.throttled"
     registry = f"""case $1 in
     pull) mkdir {tmp_path}/once && {{ echo 'toomanyrequests: You have reached your pull rate limit' >&2; exit 1; }}
@@ -63,7 +64,7 @@ async def test_a_throttled_pull_is_repeated_and_shared(docker, tmp_path, capsys)
 
     assert await asyncio.gather(use(), use(), use()) == [True] * 3
     assert calls("pull") == [f"pull --platform linux/amd64 docker.io/{image}"] * 2
-    assert capsys.readouterr().err.count(f"pulling {image}: done") == 1
+    assert caplog.text.count(f"pulling {image}: done") == 1
 
 
 async def test_a_dockerfile_is_built_once_for_each_content(docker, tmp_path):

@@ -2,7 +2,6 @@ import asyncio
 import base64
 import hashlib
 import os
-import shutil
 import sys
 import tarfile
 
@@ -85,18 +84,16 @@ def test_a_cache_that_cannot_be_made_is_refused(tmp_path, monkeypatch):
         kits.with_kits(SandboxSpec())
 
 
-async def test_without_npm_the_error_has_the_mend(tmp_path, monkeypatch):
+async def test_without_npm_the_error_has_the_fix(tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", str(tmp_path))
     with pytest.raises(Fault, match=r"Install Node\.js, or set agent\.executable"):
         await kits.fetch(npm_kit("tool", "tool@1", ""), tmp_path)
 
 
 @pytest.mark.slow
-def test_python_is_fetched_on_a_machine_with_no_conda(monkeypatch):
-    which = shutil.which
-    monkeypatch.setattr(shutil, "which", lambda name: None if "mamba" in name or name == "conda" else which(name))
+def test_python_is_fetched_from_conda_forge():
     kit = python_kit(kits.Platform())
-    folder = cached(f"rattler-{kit.name}", lambda folder: asyncio.run(kits.fetch(kit, folder)))
+    folder = cached(f"rattler-2-{kit.name}", lambda folder: asyncio.run(kits.fetch(kit, folder)))
     with os.popen(
         f"{folder / kit.name}/bin/python3 -c 'import ssl, platform; print(platform.python_version())'"
     ) as out:

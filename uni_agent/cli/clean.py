@@ -30,13 +30,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def main(args: argparse.Namespace) -> int:
     import asyncio
 
-    places = _places(args)
+    providers = _providers(args)
     named = bool(args.provider or args.task_config)
     with _labels(args) as labels:
-        return asyncio.run(_clean(places, labels, named))
+        return asyncio.run(_clean(providers, labels, named))
 
 
-def _places(args: argparse.Namespace) -> list[tuple[str, ProviderConfig]]:
+def _providers(args: argparse.Namespace) -> list[tuple[str, ProviderConfig]]:
     from uni_agent.sandbox import load_provider
     from uni_agent.schema import parse
 
@@ -49,15 +49,15 @@ def _places(args: argparse.Namespace) -> list[tuple[str, ProviderConfig]]:
             wanted.append((str(dig(entry, "sandbox", "provider") or "local"), dig(entry, "sandbox", "sandbox_kwargs")))
     elif args.set:
         raise BadInput("--set changes a task config. Give --task-config too.")
-    places = []
-    for name, kwargs in wanted or _set_up_here():
-        place = name, parse(load_provider(name).Config, kwargs or {}, "sandbox.sandbox_kwargs")
-        if place not in places:
-            places.append(place)
-    return places
+    providers = []
+    for name, kwargs in wanted or _configured_providers():
+        provider = name, parse(load_provider(name).Config, kwargs or {}, "sandbox.sandbox_kwargs")
+        if provider not in providers:
+            providers.append(provider)
+    return providers
 
 
-def _set_up_here() -> Iterator[tuple[str, object]]:
+def _configured_providers() -> Iterator[tuple[str, object]]:
     yield "local", {}
     if program := next(filter(shutil.which, ("docker", "podman")), None):
         yield "docker", {"docker_binary": program}
@@ -70,7 +70,7 @@ def _set_up_here() -> Iterator[tuple[str, object]]:
 
 @contextlib.contextmanager
 def _labels(args: argparse.Namespace) -> Iterator[list[str | None]]:
-    """The runs to clean up after, each claimed meanwhile so that nobody resumes it. None is any dead process's."""
+    """The labels of the runs to clean up, which are locked against resuming meanwhile. None means any dead run."""
     from uni_agent.results import layout
     from uni_agent.results.claim import Claim, is_live
     from uni_agent.results.journal import read_run
@@ -94,12 +94,12 @@ def _labels(args: argparse.Namespace) -> Iterator[list[str | None]]:
         yield [layout.run_label(folder, run, read_run(folder, run).salt) for run in runs]
 
 
-async def _clean(places: list[tuple[str, ProviderConfig]], labels: list[str | None], named: bool) -> int:
+async def _clean(providers: list[tuple[str, ProviderConfig]], labels: list[str | None], named: bool) -> int:
     """A provider that cannot be reached is an error if the user named it. The others are cleaned all the same."""
     from uni_agent.sandbox import load_provider
 
     status = 0
-    for name, options in places:
+    for name, options in providers:
         try:
             removed = sum([await load_provider(name).clean(label, options) for label in labels])
             text.show([f"{name}: removed {removed} sandbox{'' if removed == 1 else 'es'}"])

@@ -23,6 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def main(args: argparse.Namespace) -> int:
     import asyncio
+    import logging
 
     from uni_agent.cli.text import show
     from uni_agent.sandbox.image_map import check_reference
@@ -39,6 +40,7 @@ def main(args: argparse.Namespace) -> int:
         check_reference(image)
     if wanted:
         pull.require_tools()
+    logging.basicConfig(format="%(message)s", level=logging.INFO)  # the progress of each pull
     failed = asyncio.run(_pull_all(wanted, args.jobs, not args.no_tls_verify))
     counts = f"{len(wanted) - failed} pulled, {len(images) - len(wanted)} already there, {failed} failed"
     show([f"{counts}: {images_folder()}"])
@@ -82,8 +84,8 @@ async def _pull_all(images: list[str], jobs: int, verify_tls: bool) -> int:
             try:
                 await pull(image, verify_tls=verify_tls)
             except (Fault, OSError) as error:
-                mend = " Check UNI_AGENT_IMAGES and its disk." if isinstance(error, OSError) else ""
-                show([f"error: cannot pull {image}: {str(error).rstrip('.')}.{mend}"], sys.stderr)
+                fix = " Check UNI_AGENT_IMAGES and its disk." if isinstance(error, OSError) else ""
+                show([f"error: cannot pull {image}: {str(error).rstrip('.')}.{fix}"], sys.stderr)
                 return True
         return False
 

@@ -1,4 +1,4 @@
-"""Sandboxes. A provider gives processes with byte streams; commands, files and the shell are written once above it."""
+"""Sandboxes. A provider starts processes with byte streams. Commands, files and the shell are built on those."""
 
 from uni_agent.sandbox.process import ExecResult, Process
 from uni_agent.sandbox.provider import KITS, Provider, ProviderConfig, SandboxSpec, Stream, load_provider

@@ -31,7 +31,7 @@ class Channel:
         self._marker = b"\x1e" + self._nonce.encode()
         self._pending = b""
 
-    async def greet(self) -> bool:
+    async def wait_ready(self) -> bool:
         """Wait for LOOP to announce itself. False if it ended first."""
         seen = b""
         while chunk := await self.stream.read():

@@ -59,13 +59,13 @@ def platform_of(reference: str) -> str | None:
     return "linux/amd64" if ".x86_64." in reference else None
 
 
-def is_absent(complaint: str) -> bool:
+def is_absent(stderr: str) -> bool:
     """Whether a failed pull means that the registry has no such image, or will not show it to this user."""
     signs = (
         "manifest unknown|name unknown|not found|not known|denied|unauthorized|invalid reference|no matching manifest"
     )
-    return bool(re.search(signs, complaint, re.IGNORECASE)) and not is_throttled(complaint)
+    return bool(re.search(signs, stderr, re.IGNORECASE)) and not is_throttled(stderr)
 
 
-def is_throttled(complaint: str) -> bool:
-    return bool(re.search(r"too ?many ?requests|rate limit", complaint, re.IGNORECASE))
+def is_throttled(stderr: str) -> bool:
+    return bool(re.search(r"too ?many ?requests|rate limit", stderr, re.IGNORECASE))

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import asyncio
-import contextlib
 import dataclasses
-import fcntl
 import os
 import shutil
 import tarfile
-from collections.abc import AsyncIterator, Awaitable, Callable
+import time
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -17,6 +16,7 @@ from uni_agent.errors import BadInput, Fault, Kind
 from uni_agent.sandbox.provider import KITS, SandboxSpec, cache_folder
 from uni_agent.sandbox.quoting import quote
 from uni_agent.sandbox.sandbox import SPAWN_TIMEOUT, Sandbox
+from uni_agent.sandbox.sharing import file_lock
 
 UPLOAD_TIMEOUT = 3600
 
@@ -36,7 +36,7 @@ class Kit:
     build: Callable[[Path], Awaitable[None]]  # makes the folder that it is given; its parent is scratch space
 
 
-_failures: dict[Path, tuple[float, Fault]] = {}  # those who waited for a download share its failure
+_failures: dict[Path, tuple[float, Fault]] = {}  # each kit's last failure, which those who waited for it share
 
 
 def kits_folder() -> Path:
@@ -66,7 +66,7 @@ async def platform_of(sandbox: Sandbox) -> Platform:
 
 
 async def install(sandbox: Sandbox, kit: Kit) -> str:
-    """Have the kit in the sandbox, outside any task's folder, and return its path there."""
+    """Put the kit into the sandbox, outside any task's folder, and return its path there."""
     folder = await fetch(kit, sandbox.spec.kits)
     if sandbox.spec.kits and await sandbox.provider.share_kit(kit.name):
         return f"{KITS}/{kit.name}"
@@ -78,14 +78,13 @@ async def install(sandbox: Sandbox, kit: Kit) -> str:
 
 
 async def fetch(kit: Kit, kits: Path | None = None) -> Path:
-    """The kit on this machine. It appears whole or not at all, and one process builds it while the others wait."""
+    """The kit's folder on this machine. If it is missing, one process builds it, atomically, while the others wait."""
     target = (kits or kits_folder()) / kit.name
     if target.exists():
         return target
-    now = asyncio.get_running_loop().time
-    asked = now()
+    asked = time.monotonic()
     scratch = target.with_name(f".{kit.name}.partial")
-    async with _locked(target.with_name(f".{kit.name}.lock")):
+    async with file_lock(target.with_name(f".{kit.name}.lock")):
         if target.exists():
             return target
         if (failure := _failures.get(target)) and failure[0] > asked:
@@ -94,32 +93,17 @@ async def fetch(kit: Kit, kits: Path | None = None) -> Path:
         scratch.mkdir()
         try:
             await kit.build(scratch / "kit")
-            await asyncio.to_thread(_open_to_all, scratch / "kit")
+            await asyncio.to_thread(_make_readable, scratch / "kit")
             (scratch / "kit").rename(target)
         except Fault as fault:
-            _failures[target] = now(), fault
+            _failures[target] = time.monotonic(), Fault(fault.kind, fault.message)
             raise
         finally:
             await asyncio.to_thread(shutil.rmtree, scratch, ignore_errors=True)
     return target
 
 
-@contextlib.asynccontextmanager
-async def _locked(path: Path) -> AsyncIterator[None]:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    while True:
-        with open(path, "a") as file:
-            try:
-                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                pass
-            else:
-                yield
-                return
-        await asyncio.sleep(0.2)
-
-
-def _open_to_all(folder: Path) -> None:
+def _make_readable(folder: Path) -> None:
     """A sandbox may run as any user, whatever the host's umask was."""
     for path in (folder, *folder.rglob("*")):
         if not path.is_symlink():

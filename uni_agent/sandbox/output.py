@@ -1,4 +1,4 @@
-"""Output of any length in bounded memory."""
+"""Keeping the start and the end of output that may be of any length."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Fetching pinned packages for kits, through the user's own package managers and so through their mirrors."""
+"""Kits made of pinned packages from npm, PyPI and conda-forge."""
 
 from __future__ import annotations
 
@@ -6,7 +6,6 @@ import asyncio
 import base64
 import contextlib
 import hashlib
-import importlib.util
 import os
 import platform as host
 import shutil
@@ -21,7 +20,8 @@ from uni_agent.sandbox.kits import Kit, Platform
 
 PYTHON = "3.12.15"  # conda-forge's build, which needs only glibc 2.17
 GLIBC = {"x86_64": 17, "aarch64": 28}  # wheels may need glibc 2.N
-RATTLER = "py-rattler==0.30.0"  # the conda project's installer as a library, for machines with no conda
+# The conda project's installer as a library. It takes 85 MB, so it is fetched when needed and is no dependency.
+RATTLER = "py-rattler==0.30.0"
 RATTLER_SCRIPT = """
 import asyncio, os, pathlib, sys
 from rattler import GenericVirtualPackage as Package, PackageName, Subdir, Version, install, solve
@@ -29,7 +29,8 @@ from rattler.package import BuildString
 async def main(spec, subdir, prefix, cache):
     system = [("__unix", "0"), ("__linux", "4"), ("__glibc", "2.17")]
     system = [Package(PackageName(name), Version(version), BuildString("0")) for name, version in system]
-    records = await solve(["conda-forge"], [spec], platforms=[subdir, "noarch"], virtual_packages=system)
+    channels = [os.environ["CHANNEL"]]
+    records = await solve(channels, [spec], platforms=[subdir, "noarch"], virtual_packages=system)
     await install(records, prefix, cache_dir=pathlib.Path(cache), platform=Subdir(subdir), show_progress=False)
 asyncio.run(main(*sys.argv[1:]))
 os._exit(0)
@@ -67,8 +68,8 @@ def npm_kit(name: str, package: str, integrity: str, inside: str = "package") ->
 
     async def build(folder: Path) -> None:
         if not (npm := shutil.which("npm")):
-            mend = "Install Node.js, or set agent.executable to a copy of the program for Linux."
-            raise Fault(Kind.KIT_MISSING, f"cannot fetch {package}: `npm` is not on PATH. {mend}")
+            fix = "Install Node.js, or set agent.executable to a copy of the program for Linux."
+            raise Fault(Kind.KIT_MISSING, f"cannot fetch {package}: `npm` is not on PATH. {fix}")
         scratch = folder.parent
         await run(f"fetch {package}", npm, "pack", "--loglevel=error", "--cache", scratch / "npm", package, cwd=scratch)
         [archive] = scratch.glob("*.tgz")
@@ -93,19 +94,12 @@ def _unpack(archive: Path, folder: Path) -> None:
 
 async def pip_install(what: str, target: Path, *arguments: str | Path, platform: Platform | None = None) -> None:
     """Install wheels into a folder: for this Python, or with `platform` for the one that `python_kit` brings."""
-    glibc = GLIBC[platform.machine] if platform else 0
-    if importlib.util.find_spec("pip"):
-        command = [sys.executable, "-m", "pip", "install", "--no-compile", "--no-input", "--disable-pip-version-check"]
-        tags = ["manylinux2014", *(f"manylinux_2_{minor}" for minor in range(17, glibc + 1))]
-        command += [f"--platform={tag}_{platform.machine}" for tag in tags] if platform else []
-    elif uv := shutil.which("uv"):
-        command = [uv, "pip", "install", "--python", sys.executable, "--link-mode=copy"]
-        command += [f"--python-platform={platform.machine}-manylinux_2_{glibc}"] if platform else []
-    else:
-        raise Fault(Kind.KIT_MISSING, f"cannot fetch {what}: there is no pip or uv. Run `python -m ensurepip`.")
-    command += [f"--python-version={PYTHON}"] if platform else []
-    flags = ["--quiet", "--no-deps", "--only-binary=:all:", "--target", str(target)]
-    await run(f"fetch {what}", *command, *flags, *arguments, cwd=target.parent)
+    command = [sys.executable, "-m", "pip", "install", "--no-compile", "--no-input", "--disable-pip-version-check"]
+    command += ["--quiet", "--no-deps", "--only-binary=:all:", "--target", str(target)]
+    if platform:
+        tags = ["manylinux2014", *(f"manylinux_2_{minor}" for minor in range(17, GLIBC[platform.machine] + 1))]
+        command += [f"--python-version={PYTHON}", *(f"--platform={tag}_{platform.machine}" for tag in tags)]
+    await run(f"fetch {what}", *command, *arguments, cwd=target.parent)
 
 
 def runs_here(platform: Platform) -> bool:
@@ -126,14 +120,10 @@ def python_kit(platform: Platform) -> Kit:
 
 
 async def _create_environment(folder: Path, platform: Platform) -> None:
-    what, spec, scratch = f"fetch Python {PYTHON} from conda-forge", f"python=={PYTHON}", folder.parent
-    conda = next(filter(None, map(shutil.which, ("micromamba", "mamba", "conda"))), None)
-    if conda and runs_here(platform):
-        env = {"CONDA_OVERRIDE_GLIBC": "2.17", "CONDA_ALWAYS_COPY": "true", "CONDA_REGISTER_ENVS": "false"}
-        channel = ["--override-channels", "--channel", "conda-forge"]
-        await run(what, conda, "create", "--yes", "--quiet", *channel, "--prefix", folder, spec, cwd=scratch, env=env)
-    else:
-        await pip_install(RATTLER, scratch / "rattler", RATTLER)
-        subdir = "linux-64" if platform.machine == "x86_64" else "linux-aarch64"
-        command: list[str | Path] = [sys.executable, "-c", RATTLER_SCRIPT, spec, subdir, folder, scratch / "packages"]
-        await run(what, *command, cwd=scratch, env={"PYTHONPATH": str(scratch / "rattler")})
+    scratch, mirror = folder.parent, os.environ.get("CONDA_CHANNEL_ALIAS")
+    await pip_install(RATTLER, scratch / "rattler", RATTLER)
+    env = {"PYTHONPATH": str(scratch / "rattler")}
+    env["CHANNEL"] = f"{mirror.rstrip('/')}/conda-forge" if mirror else "conda-forge"  # its URL may hold a password
+    subdir = "linux-64" if platform.machine == "x86_64" else "linux-aarch64"
+    script = sys.executable, "-c", RATTLER_SCRIPT, f"python=={PYTHON}", subdir, folder, scratch / "packages"
+    await run(f"fetch Python {PYTHON} from conda-forge (or CONDA_CHANNEL_ALIAS)", *script, cwd=scratch, env=env)

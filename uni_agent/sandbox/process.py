@@ -29,7 +29,7 @@ class ExecResult:
         return self.output.decode(errors="replace")
 
     def tail(self, size: int = 2000) -> str:
-        """The end of what the command said, for an error message."""
+        """The end of the command's output, for an error message."""
         return (self.stderr or self.output)[-size:].decode(errors="replace").strip()
 
 
@@ -53,19 +53,19 @@ def kill_script(root: int, *, spare_up_to: int = 0, tag: str = "") -> str:
     """
     tagged = f"$(grep -lszxF {TAG}={tag} /proc/[0-9]*/environ)" if tag else ""
     return f"""
-    declare -A doomed=()
+    declare -A victims=()
     for round in {{1..50}}; do
-      before=${{#doomed[@]}}
-      for file in {tagged}; do pid=${{file//[^0-9]}}; doomed[$pid]=1; kill -STOP $pid; done
+      before=${{#victims[@]}}
+      for file in {tagged}; do pid=${{file//[^0-9]}}; victims[$pid]=1; kill -STOP $pid; done
       for file in /proc/[0-9]*/stat; do
         read -r -d '' line <$file; pid=${{file//[^0-9]}}; fields=(${{line##*) }}); parent=${{fields[1]:-0}}
-        if [[ ${{doomed[$parent]}} ]] || ((parent == {root} && pid > {spare_up_to})); then
-          doomed[$pid]=1; kill -STOP $pid
+        if [[ ${{victims[$parent]}} ]] || ((parent == {root} && pid > {spare_up_to})); then
+          victims[$pid]=1; kill -STOP $pid
         fi
       done
-      ((before == ${{#doomed[@]}})) && break
+      ((before == ${{#victims[@]}})) && break
     done 2>/dev/null
-    kill -KILL ${{!doomed[@]}} 2>/dev/null
+    kill -KILL ${{!victims[@]}} 2>/dev/null
     """
 
 

@@ -1,4 +1,4 @@
-"""The seam for sandbox providers: start, stop, and processes with byte streams."""
+"""The interface that a sandbox provider implements: start, stop, and processes with byte streams."""
 
 from __future__ import annotations
 
@@ -38,7 +38,7 @@ class SandboxSpec:
     provider: str = "local"
     image: str | None = None
     network: bool = False
-    lifetime: float = 3600  # seconds after which a provider with a clock of its own ends the sandbox
+    lifetime: float = 3600  # seconds after which a provider with its own timer ends the sandbox
     label: str = "unnamed"  # the run's, for `clean`: letters, digits, '.', '_' and '-', at most 63
     options: ProviderConfig = field(default_factory=ProviderConfig)
     kits: Path | None = None  # the host folder that holds kits, if the agent may ask for one
@@ -55,28 +55,28 @@ class Stream(Protocol):
         """The next bytes, or b"" at the end. A cancelled read loses nothing."""
 
     async def close(self) -> None:
-        """End the process's input and let go of its output. May be called twice."""
+        """Close the process's input and stop reading its output. May be called twice."""
 
 
 class Provider(ABC):
-    """One sandbox. Each failure leaves as a Fault of the right kind."""
+    """One sandbox. Its methods report each failure as a Fault of the right kind."""
 
     Config: ClassVar[type[ProviderConfig]] = ProviderConfig
     grading_network: ClassVar[bool] = True  # the default of `sandbox.grading_network`
     carries_tunnel: ClassVar[bool] = True  # if not, CLI agents connect to the endpoint directly by default
     can_build: ClassVar[bool] = False  # it makes an image from `spec.build`
-    known_folder: str | None = None  # one that it knows to exist at the start, which spares a task making it
+    known_folder: str | None = None  # a folder that exists from the start, so that a task need not create it
 
     def __init__(self, spec: SandboxSpec) -> None:
         self.spec = spec
 
     @classmethod  # noqa: B027
     def validate(cls, spec: SandboxSpec) -> None:
-        """Raise BadInput for a spec that this provider cannot honour. Called for every row, so it must be quick."""
+        """Raise BadInput for a spec that this provider cannot run. Called for every row, so it must be quick."""
 
     @classmethod  # noqa: B027
     async def preflight(cls, spec: SandboxSpec) -> None:
-        """Raise BadInput, with the mend, if no sandbox can start here. Called once before a run."""
+        """Raise BadInput, with the fix, if no sandbox can start here. Called once before a run."""
 
     @classmethod
     async def clean(cls, label: str | None, options: ProviderConfig) -> int:

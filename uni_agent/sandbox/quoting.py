@@ -1,4 +1,4 @@
-"""Text as bash words, so that task and model text stays text."""
+"""Quoting for bash, so that text from a task or a model is never run as code."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""What tasks, tools and agents hold: commands and files in a sandbox of any provider."""
+"""The `Sandbox` that tasks, tools and agents use to run commands and to read and write files, on any provider."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from collections.abc import AsyncIterator, Coroutine, Mapping
 from typing import Any, Final, Literal, Self
 
 from uni_agent.errors import Fault, Kind, Wrecked
+from uni_agent.retries import backoff
 from uni_agent.sandbox.channel import LOOP, Channel
 from uni_agent.sandbox.output import HeadTail
 from uni_agent.sandbox.process import KILLED, TAG, ExecResult, Process, kill_script, wrap
@@ -31,7 +32,7 @@ class FileError(Exception):
 
 
 class Sandbox:
-    """Use as `async with Sandbox(spec) as sandbox`; it is stopped on every path out."""
+    """Use as `async with Sandbox(spec) as sandbox`. It is stopped when the block ends, also by an exception."""
 
     def __init__(self, spec: SandboxSpec) -> None:
         self.spec = spec
@@ -43,7 +44,7 @@ class Sandbox:
         self.activate = ""  # bash that an agent's shell runs after ~/.bashrc
         self._channels: set[Channel] = set()
         self._idle: dict[str, Channel] = {}
-        self._chores: set[asyncio.Task[None]] = set()
+        self._tasks: set[asyncio.Task[None]] = set()
 
     async def __aenter__(self) -> Self:
         try:
@@ -67,13 +68,13 @@ class Sandbox:
                 cancelled = True
         if cancelled:
             raise asyncio.CancelledError
-        with contextlib.suppress(Fault):  # its lifetime or `clean` ends it; the work done in it still stands
+        with contextlib.suppress(Fault):  # the result is still valid; the lifetime or `clean` will remove the sandbox
             stopping.result()
 
     async def _stop(self) -> None:
-        for chore in self._chores:
-            chore.cancel()
-        await asyncio.gather(*self._chores, return_exceptions=True)
+        for task in self._tasks:
+            task.cancel()
+        await asyncio.gather(*self._tasks, return_exceptions=True)
         try:
             await self.provider.stop()
         finally:
@@ -92,20 +93,20 @@ class Sandbox:
         return f"{{ {rc}}} </dev/null >/dev/null 2>&1; set +eu; {self.prelude()}"
 
     async def open_channel(self, user: str | None = None) -> Channel:
-        """A bash of its own. Send it `exec PROGRAM` and its stream is that program's. `user=""` is the image's."""
+        """Start a new bash. After `exec PROGRAM`, its stream is that program's. `user=""` is the image's user."""
         user = self._user(user)
-        for pause in (0.05, 0.5, 2, 0):
+        for failures in range(1, 5):
             try:
                 async with Timeout(SPAWN_TIMEOUT):
                     channel = Channel(await self.provider.spawn(LOOP))
                     self._channels.add(channel)
-                    if await channel.greet() and (not user or await _become(channel, user)):
+                    if await channel.wait_ready() and (not user or await _switch_user(channel, user)):
                         return channel
             except TimeoutError:
                 await self.provider.check()
                 raise Fault(Kind.SANDBOX_DIED, f"the sandbox started no process in {SPAWN_TIMEOUT} s") from None
             await self.close_channel(channel)
-            await asyncio.sleep(pause)
+            await asyncio.sleep(backoff(failures, first=0.15))
             await self.provider.check()
         raise Wrecked("sandbox_wrecked", f"bash does not start in the sandbox{f' as user {user}' if user else ''}")
 
@@ -126,9 +127,9 @@ class Sandbox:
         await self.close_channel(channel)
 
     def _in_background(self, work: Coroutine[Any, Any, None]) -> None:
-        chore = asyncio.create_task(work)
-        self._chores.add(chore)
-        chore.add_done_callback(self._chores.discard)
+        task = asyncio.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
 
     def _user(self, user: str | None) -> str:
         return (self.user or "") if user is None else user
@@ -206,7 +207,7 @@ class Sandbox:
 
     async def kill(self, process: Process) -> None:
         """Kill a command and all that it started, daemons included. Works after its end too."""
-        with contextlib.suppress(Fault, Wrecked):  # whatever uses the sandbox next finds that out
+        with contextlib.suppress(Fault, Wrecked):  # the next use of the sandbox raises it again
             await self.control(kill_script(process.channel.pid, tag=process.tag))
 
     async def control(self, script: str) -> None:
@@ -217,7 +218,7 @@ class Sandbox:
                     await process.drain(lambda _: None)
 
     async def check(self) -> None:
-        """Tell a killed process from a dead sandbox, which raises a Fault. A dying one starts no new process."""
+        """Raise a Fault if the sandbox is dead. It starts a process first, which a sandbox that is dying cannot do."""
         await self.close_channel(await self.open_channel(""))
         await self.provider.check()
 
@@ -247,11 +248,11 @@ class Sandbox:
 
 
 async def _feed(channel: Channel, data: bytes) -> None:
-    with contextlib.suppress(Fault):  # the reader of the output meets it too
+    with contextlib.suppress(Fault):  # reading the output raises it too
         await channel.stream.write(data)
 
 
-async def _become(channel: Channel, user: str) -> bool:
+async def _switch_user(channel: Channel, user: str) -> bool:
     await channel.send(f"""u={quote(user)}; loop={quote(LOOP)}
     home=$(getent passwd "$u" | cut -d: -f6); export HOME=${{home:-/}} USER=$u
     if [ "$(id -u "$u")" = "$(id -u)" ]; then exec bash -c "$loop"
@@ -259,7 +260,7 @@ async def _become(channel: Channel, user: str) -> bool:
     elif command -v setpriv >/dev/null; then
       exec setpriv --reuid "$u" --regid "$(id -g "$u")" --init-groups bash -c "$loop"
     else exec su -m -s "$BASH" -c "$loop" -- "$u"; fi""")
-    return await channel.greet()
+    return await channel.wait_ready()
 
 
 def _reason(done: ExecResult) -> str:

@@ -1,4 +1,4 @@
-"""A shell that keeps its state: one long-lived bash, one round trip for each command, and no process of our own.
+"""The agent's stateful shell: one long-lived bash. A command costs one round trip, and starts no extra process.
 
 The bash is interactive, though it has no terminal, because only an interactive one survives a syntax error or an
 unset variable, and can drop a half-run command list while it keeps its variables.
@@ -25,7 +25,7 @@ GRACE = 3  # seconds for the shell to come back after its command was killed
 OWN_FD = 87  # a copy of the channel, which a command's redirections leave alone
 REPORT = re.compile(rb"done (?P<serial>\d+) (?P<status>\d+) (?P<pid>\d+) (?P<job>\d+) (?P<folder>.*)")
 
-# On `exit`, or a failure under `set -e`, the shell hands over what the next one needs to go on in its place.
+# On `exit`, or a failure under `set -e`, the shell prints its state, which the next shell restores.
 DUMP = """{
 set +eux; local IFS=$' \\t\\n' v; printf 'cd -- %q\\n' "$PWD"
 for v in $(compgen -v); do
@@ -97,7 +97,7 @@ class Shell:
     async def _ensure_open(self, output: HeadTail) -> bool:
         """True if the last shell was killed between two commands."""
         lost = False
-        if self._channel and self._last_job:  # only a background job can speak, or kill the shell, meanwhile
+        if self._channel and self._last_job:  # only a background job can print, or kill the shell, meanwhile
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(0):
                     await self._answer(self._channel, output)
@@ -132,13 +132,13 @@ class Shell:
     def _set_up(self, channel: Channel, prelude: str, state: bytes) -> bytes:
         quiet = "set +H +o history; unset PROMPT_COMMAND TMOUT HISTFILE; unalias -a; PS1= PS2= PS0="
         dump = f"__ua_dump() {DUMP}"
-        farewell = channel.frame("state %s", '"$(__ua_dump)"') + f" >&{OWN_FD}"
+        save_state = channel.frame("state %s", '"$(__ua_dump)"') + f" >&{OWN_FD}"
         lines = [
             quiet,
             f"eval {quote(prelude)}",
             f"{quiet}; {exports(self._env)}exec {OWN_FD}>&1",
             f"eval {quote(dump)}; eval {quote(f'__ua_heredocs_closed() {HEREDOC_CHECK}')}",
-            f"trap {quote(f'{{ {farewell}; }} 2>/dev/null')} EXIT; trap '{{ kill -INT $$; }} 2>/dev/null' USR2",
+            f"trap {quote(f'{{ {save_state}; }} 2>/dev/null')} EXIT; trap '{{ kill -INT $$; }} 2>/dev/null' USR2",
         ]
         restore = "".join(f"\\x{byte:02x}" for byte in state)
         return encode("\n".join([*lines, f"eval $'{restore}' </dev/null >/dev/null"]))

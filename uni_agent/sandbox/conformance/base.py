@@ -1,4 +1,4 @@
-"""The list of checks, and what they are written with."""
+"""The list of checks, and helpers for writing them."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from uni_agent.sandbox.sandbox import Sandbox
 
 Check = Callable[[SandboxSpec], Awaitable[None]]
 CHECKS: dict[str, Check] = {}
-PATIENCE = 120  # seconds, for what should take a moment
+PATIENCE = 120  # seconds to wait for something that normally takes a moment
 
 
 def check(function: Check) -> Check:

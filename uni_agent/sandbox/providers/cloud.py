@@ -1,4 +1,4 @@
-"""What the providers in a cloud share: extras, credentials, and limits on starting sandboxes."""
+"""What the cloud providers share: optional SDKs, credentials, throttling, and limits on starting sandboxes."""
 
 from __future__ import annotations
 
@@ -7,13 +7,28 @@ import importlib.util
 import math
 import os
 import re
+import threading
+import time
+from collections.abc import Awaitable, Callable
+from typing import TypeVar
 
-from uni_agent.errors import BadInput
+from uni_agent.errors import BadInput, Fault
+from uni_agent.retries import retry
 from uni_agent.sandbox.provider import SandboxSpec
-from uni_agent.sandbox.providers.streams import shared
+from uni_agent.sandbox.sharing import shared
 
 LONGEST_LIFE = 24 * 3600  # on both clouds
-THROTTLE_PATIENCE = 6 * 3600  # a quota frees up as other rollouts end, which can take this long
+THROTTLED_TRIES = 720  # 30 s apart, so 6 hours: a quota frees up as other rollouts end, which can take that long
+T = TypeVar("T")
+
+
+class Throttled(Fault):
+    """The cloud asks us to try again later."""
+
+
+async def while_throttled(work: Callable[[], Awaitable[T]]) -> T:
+    """Do `work`, and repeat it with a back-off for as long as it is throttled."""
+    return await retry(work, tries=THROTTLED_TRIES, when=lambda error: isinstance(error, Throttled), first=0.25)
 
 
 def require_extra(module: str, extra: str) -> None:
@@ -24,7 +39,7 @@ def require_extra(module: str, extra: str) -> None:
 
 
 def credential(*names: str) -> str:
-    """The first of these variables that is set, or "". A placeholder counts only if nothing better is set."""
+    """The value of the first of these variables that is set, or "". A <placeholder> is skipped, or else refused."""
     given = {name: value for name in names if (value := os.environ.get(name, "").strip())}
     for value in given.values():
         if not re.search(r"<.*>", value):
@@ -43,7 +58,7 @@ def _setting(name: str, default: float) -> float:
     except ValueError:
         value = 0
     if not 0 < value < math.inf:
-        raise BadInput(f"{name} must be a number above 0. Mend it, or unset it for {default:g}.")
+        raise BadInput(f"{name} must be a number above 0. Correct it, or unset it for {default:g}.")
     return value
 
 
@@ -70,10 +85,15 @@ def check_limits(spec: SandboxSpec) -> None:
         )
 
 
-async def pace(key: str, per_second: float) -> None:
-    """Return to one caller at a time, `per_second` times a second at most."""
-    loop = asyncio.get_running_loop()
-    last = shared((key, "last"), lambda: [-math.inf])
-    async with shared((key, "pace"), asyncio.Lock):
-        await asyncio.sleep(max(0, last[0] + 1 / per_second - loop.time()))
-        last[0] = loop.time()
+class RateLimiter:
+    """Spaces out the requests of all event loops in this process, since they share one account's quota."""
+
+    def __init__(self) -> None:
+        self._next = 0.0
+        self._lock = threading.Lock()
+
+    async def wait(self, per_second: float) -> None:
+        with self._lock:
+            turn = max(self._next, time.monotonic())
+            self._next = turn + 1 / per_second
+        await asyncio.sleep(turn - time.monotonic())

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import asyncio
+import contextlib
 import math
 from abc import abstractmethod
 from collections.abc import Callable, Mapping
 
+from uni_agent.errors import Fault
 from uni_agent.sandbox.build_context import validate_context
 from uni_agent.sandbox.image_map import check_reference
 from uni_agent.sandbox.ownership import OWNER, is_abandoned
@@ -52,6 +55,13 @@ class ContainerProvider(Provider):
 
     async def succeeds(self, script: str) -> bool:
         return await self.output_of(f"{{ {script}; }} >/dev/null && echo yes") == "yes"
+
+
+async def finish_creation(request: asyncio.Task[None] | None, timeout: float) -> None:
+    """Wait for a request that creates a sandbox. If we did not, it might appear with nobody to stop it."""
+    if request:
+        with contextlib.suppress(Fault, TimeoutError):
+            await asyncio.wait_for(request, timeout)
 
 
 def main_process(lifetime: float) -> list[str]:

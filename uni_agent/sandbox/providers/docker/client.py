@@ -1,12 +1,13 @@
-"""The `docker` program, or one that takes its arguments."""
+"""The `docker` command-line client, or a compatible one such as `podman`."""
 
 from __future__ import annotations
 
+import os
 import shutil
 
 from uni_agent.errors import BadInput
 from uni_agent.sandbox.providers.programs import Program
-from uni_agent.sandbox.providers.streams import once
+from uni_agent.sandbox.sharing import once
 
 
 class Client(Program):
@@ -21,7 +22,9 @@ class Client(Program):
         """Where the program finds its daemon, by DOCKER_HOST or its context. Empty for Podman's own program."""
 
         async def find() -> str:
-            answer = await self.ask("context", "inspect", "--format", "{{.Endpoints.docker.Host}}")
+            answer = await self.run("context", "inspect", "--format", "{{.Endpoints.docker.Host}}")
             return answer.text if answer.ok and "://" in answer.text else ""
 
-        return await once(("docker address", self.program), find)
+        return await once(
+            ("docker address", self.program, *map(os.environ.get, ("DOCKER_HOST", "DOCKER_CONTEXT"))), find
+        )

@@ -1,4 +1,4 @@
-"""Have the daemon hold a sandbox's image: pull it or build it, once however many rollouts wait."""
+"""Pulling and building images for the `docker` provider."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from uni_agent.errors import Fault, Kind
 from uni_agent.sandbox.build_context import context_folder, context_hash
 from uni_agent.sandbox.image_map import is_absent, qualified
 from uni_agent.sandbox.providers.docker.client import Client
-from uni_agent.sandbox.providers.programs import fetch, turn_at
+from uni_agent.sandbox.providers.programs import fetch, image_lock
 
 NETWORK_TROUBLE = r"i/o timeout|connection (refused|reset)|handshake timeout|temporary failure|connect to the Docker"
 
@@ -23,37 +23,37 @@ async def pull(client: Client, image: str, platform: list[str], policy: str) -> 
         return
     if policy == "never":
         raise Fault(Kind.IMAGE_MISSING, f"image '{image}' is missing and pull_policy is 'never'. Pull it first.")
-    async with turn_at(image):
+    async with image_lock(image):
         if policy != "always" and await _has(client, image):
             return
-        complaint = await fetch(client, f"pulling {image}", ["pull", *platform, qualified(image)])
-    if complaint and is_absent(complaint):
-        mend = "Check its name and `docker login`, or point sandbox.image_map at a mirror."
-        raise Fault(Kind.IMAGE_MISSING, f"image '{image}' is missing: {complaint}. {mend}")
-    if complaint:
-        raise Fault(start_kind(complaint), f"cannot pull '{image}': {complaint}")
+        stderr = await fetch(client, f"pulling {image}", ["pull", *platform, qualified(image)])
+    if stderr and is_absent(stderr):
+        fix = "Check its name and `docker login`, or point sandbox.image_map at a mirror."
+        raise Fault(Kind.IMAGE_MISSING, f"image '{image}' is missing: {stderr}. {fix}")
+    if stderr:
+        raise Fault(start_kind(stderr), f"cannot pull '{image}': {stderr}")
 
 
 async def build(client: Client, files: Mapping[str, bytes], platform: list[str]) -> None:
     tag = build_tag(files, platform)
-    async with turn_at(tag):
+    async with image_lock(tag):
         if await _has(client, tag):
             return
         with context_folder(files) as folder:
             words = ["build", "--force-rm", *platform, "--tag", tag, str(folder)]
-            complaint = await fetch(client, f"building {tag}", words)
-    if complaint:
-        passing = re.search(NETWORK_TROUBLE, complaint, re.IGNORECASE)
-        kind = start_kind(complaint, Kind.SANDBOX_START if passing else Kind.SETUP_FAILED)
-        raise Fault(kind, f"the task's Dockerfile does not build: {complaint}")
+            stderr = await fetch(client, f"building {tag}", words)
+    if stderr:
+        transient = re.search(NETWORK_TROUBLE, stderr, re.IGNORECASE)
+        kind = start_kind(stderr, Kind.SANDBOX_START if transient else Kind.SETUP_FAILED)
+        raise Fault(kind, f"the task's Dockerfile does not build: {stderr}")
 
 
-def start_kind(complaint: str, otherwise: Kind = Kind.SANDBOX_START) -> Kind:
-    return Kind.DISK_FULL if "no space left on device" in complaint.lower() else otherwise
+def start_kind(stderr: str, otherwise: Kind = Kind.SANDBOX_START) -> Kind:
+    return Kind.DISK_FULL if "no space left on device" in stderr.lower() else otherwise
 
 
 async def _has(client: Client, image: str) -> bool:
-    answer = await client.ask("image", "inspect", "--format", "{{.Id}}", image)
-    if not answer.ok and not re.search("no such|not known|not found|invalid|pars", answer.complaint, re.IGNORECASE):
-        raise Fault(Kind.SANDBOX_START, f"cannot look for image '{image}': {answer.complaint}")
+    answer = await client.run("image", "inspect", "--format", "{{.Id}}", image)
+    if not answer.ok and not re.search("no such|not known|not found|invalid|pars", answer.stderr, re.IGNORECASE):
+        raise Fault(Kind.SANDBOX_START, f"cannot look for image '{image}': {answer.stderr}")
     return answer.ok

@@ -142,14 +142,14 @@ def _write_own_files(folder: Path, network: bool) -> None:
         shutil.copyfile("/etc/resolv.conf", etc / "resolv.conf")
 
 
-def explain(complaint: str) -> str:
-    """The mend for what bubblewrap said when it could not start."""
-    if "overlay" in complaint:
+def explain(stderr: str) -> str:
+    """The fix for what bubblewrap said when it could not start."""
+    if "overlay" in stderr:
         return (
             "The sandbox folder must be on a file system that can hold an overlay, such as ext4, xfs or tmpfs (not NFS "
             "or another overlay): set UNI_AGENT_SANDBOX_DIR. Without root, Linux 5.11 or later is needed."
         )
-    if "execvp" in complaint:
+    if "execvp" in stderr:
         return "The image needs bash and coreutils, built for this machine's processor."
     return (
         "The kernel must allow user namespaces: `sysctl -w user.max_user_namespaces=15000`, and on Ubuntu "

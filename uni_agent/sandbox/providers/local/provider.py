@@ -18,8 +18,8 @@ from uni_agent.sandbox.providers.local import bwrap
 from uni_agent.sandbox.providers.local.images import find_image, image_folder
 from uni_agent.sandbox.providers.local.pipes import PipeStream
 from uni_agent.sandbox.providers.local.scratch import Scratch, remove_abandoned, scratch_root
-from uni_agent.sandbox.providers.streams import shared
 from uni_agent.sandbox.quoting import encode, quote
+from uni_agent.sandbox.sharing import shared
 
 START_TIMEOUT = 300
 FULL_DISK = 1 << 20  # with less room than this, a test may have failed for that reason alone
@@ -52,8 +52,8 @@ class LocalProvider(Provider):
         try:
             await trial.start()
         except (Fault, OSError) as error:
-            mend = "" if isinstance(error, Fault) else ". Set UNI_AGENT_SANDBOX_DIR to a folder that you can write."
-            raise BadInput(f"the local provider cannot isolate on this machine: {error}{mend}") from None
+            fix = "" if isinstance(error, Fault) else ". Set UNI_AGENT_SANDBOX_DIR to a folder that you can write."
+            raise BadInput(f"the local provider cannot isolate on this machine: {error}{fix}") from None
         finally:
             await trial.stop()
 
@@ -85,10 +85,10 @@ class LocalProvider(Provider):
                 while not said.endswith(b"ready\n") and (chunk := await loop.sock_recv(self._init, 4096)):
                     said += chunk
         if not said.endswith(b"ready\n"):
-            complaint = said.decode(errors="replace").strip() or "bubblewrap did not answer"
+            stderr = said.decode(errors="replace").strip() or "bubblewrap did not answer"
             self._check_disk()
-            kind = Kind.SETUP_FAILED if "execvp" in complaint else Kind.SANDBOX_START
-            raise Fault(kind, f"{complaint}. {bwrap.explain(complaint)}")
+            kind = Kind.SETUP_FAILED if "execvp" in stderr else Kind.SANDBOX_START
+            raise Fault(kind, f"{stderr}. {bwrap.explain(stderr)}")
 
     def _launch(self, command: list[str], link: int) -> None:
         try:

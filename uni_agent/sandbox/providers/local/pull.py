@@ -14,7 +14,7 @@ from uni_agent.errors import BadInput, Fault, Kind
 from uni_agent.sandbox.image_map import check_reference, is_absent, qualified
 from uni_agent.sandbox.providers.local.images import image_folder
 from uni_agent.sandbox.providers.local.scratch import remove_tree
-from uni_agent.sandbox.providers.programs import FETCH_TIMEOUT, Program, fetch, turn_at
+from uni_agent.sandbox.providers.programs import FETCH_TIMEOUT, Program, fetch, image_lock
 
 
 def require_tools() -> None:
@@ -31,7 +31,7 @@ async def pull(reference: str, *, verify_tls: bool = True) -> None:
     check_reference(reference)
     folder = image_folder(reference)
     work = folder.with_name(f".pulling-{hashlib.sha256(folder.name.encode()).hexdigest()[:16]}")
-    async with turn_at(str(folder)):
+    async with image_lock(str(folder)):
         if is_there(reference):
             return
         await asyncio.to_thread(remove_tree, work)
@@ -48,11 +48,11 @@ async def _download(reference: str, work: Path, verify_tls: bool) -> None:
     source = re.sub(r":[^/@]*@", "@", qualified(reference))  # skopeo takes a tag or a digest, not both
     flags = ["--retry-times=3", "--remove-signatures", *([] if verify_tls else ["--src-tls-verify=false"])]
     words = ["copy", *flags, f"docker://{source}", f"oci:{work}/oci:image"]
-    if complaint := await fetch(Program("skopeo"), f"pulling {reference}", words):
-        if is_absent(complaint):
-            raise Fault(Kind.IMAGE_MISSING, f"{complaint}. Check its name and `skopeo login`, or sandbox.image_map.")
-        mend = " For a registry without TLS, add --no-tls-verify." if "HTTP response to HTTPS" in complaint else ""
-        raise Fault(Kind.SANDBOX_START, complaint + mend)
+    if stderr := await fetch(Program("skopeo"), f"pulling {reference}", words):
+        if is_absent(stderr):
+            raise Fault(Kind.IMAGE_MISSING, f"{stderr}. Check its name and `skopeo login`, or sandbox.image_map.")
+        fix = " For a registry without TLS, add --no-tls-verify." if "HTTP response to HTTPS" in stderr else ""
+        raise Fault(Kind.SANDBOX_START, stderr + fix)
 
 
 async def _unpack(work: Path) -> None:
@@ -69,7 +69,7 @@ async def _unpack(work: Path) -> None:
 
 
 async def _run(program: str, *words: str) -> str:
-    answer = await Program(program).ask(*words, timeout=FETCH_TIMEOUT)
+    answer = await Program(program).run(*words, timeout=FETCH_TIMEOUT)
     if not answer.ok:
-        raise Fault(Kind.SETUP_FAILED, f"{program} failed: {answer.complaint}")
+        raise Fault(Kind.SETUP_FAILED, f"{program} failed: {answer.stderr}")
     return answer.text

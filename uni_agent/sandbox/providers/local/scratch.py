@@ -1,4 +1,4 @@
-"""The host folders of local sandboxes. A process keeps them under one locked folder, which goes with the last."""
+"""The host folders that local sandboxes write to. Their parent folder is removed when the last of them stops."""
 
 from __future__ import annotations
 
@@ -34,11 +34,11 @@ def scratch_root() -> Path:
 
 
 class Scratch:
-    """One process's folder for the sandboxes of one run. Its lock tells `clean` that the owner lives."""
+    """The folder for one run's sandboxes on one event loop. It is locked, so `clean` knows that it is in use."""
 
-    def __init__(self, root: Path, label: str) -> None:
+    def __init__(self, loop: asyncio.AbstractEventLoop, root: Path, label: str) -> None:
         root.mkdir(parents=True, exist_ok=True)
-        self._key = (root, label)
+        self._key = (loop, root, label)
         self.path = Path(tempfile.mkdtemp(prefix=f"{PREFIX}{label}~", dir=root))
         self._lock = os.open(self.path, os.O_RDONLY)
         fcntl.flock(self._lock, fcntl.LOCK_EX)
@@ -48,7 +48,7 @@ class Scratch:
 
     @classmethod
     def acquire(cls, label: str) -> Scratch:
-        key = (scratch_root(), label)
+        key = (asyncio.get_running_loop(), scratch_root(), label)
         if key not in _open:
             _open[key] = cls(*key)
         _open[key]._users += 1
@@ -75,7 +75,7 @@ class Scratch:
             os.close(self._lock)
 
 
-_open: dict[tuple[Path, str], Scratch] = {}
+_open: dict[tuple[asyncio.AbstractEventLoop, Path, str], Scratch] = {}
 
 
 def _build_system_layer(layer: Path) -> Path:

@@ -10,8 +10,8 @@ from typing import Any
 
 from uni_agent.errors import Kind
 from uni_agent.sandbox.providers.modal.sdk import call, sdk
-from uni_agent.sandbox.providers.programs import turn_at
-from uni_agent.sandbox.providers.streams import once
+from uni_agent.sandbox.providers.programs import image_lock
+from uni_agent.sandbox.sharing import once
 
 VOLUME = "uni-agent-kits"
 MOUNT = "/.uni-agent/kit-volume"
@@ -34,9 +34,9 @@ async def publish(kit: Path) -> str:
             async with store.batch_upload.aio(force=True) as batch:
                 batch.put_file(archive, f"/{name}")
 
-    async def in_turn() -> None:
-        async with turn_at(f"{VOLUME}/{name}"):  # with this machine's other workers
+    async def upload_locked() -> None:
+        async with image_lock(f"{VOLUME}/{name}"):  # this machine's other workers wait
             await call(Kind.SANDBOX_START, f"store {kit.name} on a volume", upload)
 
-    await once(("modal kit", name), in_turn)
+    await once(("modal kit", name), upload_locked)
     return f"{MOUNT}/{name}"

@@ -1,38 +1,43 @@
-"""The life of one Modal sandbox."""
+"""The `modal` provider: each sandbox is one `modal.Sandbox`."""
 
 from __future__ import annotations
 
 import asyncio
 import contextlib
+import functools
 import os
 import weakref
 from collections.abc import AsyncIterator, Mapping
 from typing import Any
 
 from uni_agent.errors import BadInput, Fault, Kind, Wrecked
+from uni_agent.retries import retry
 from uni_agent.sandbox.build_context import context_folder, context_hash
 from uni_agent.sandbox.image_map import DEFAULT_IMAGE
 from uni_agent.sandbox.ownership import RUN
 from uni_agent.sandbox.provider import KITS, ProviderConfig, SandboxSpec, Stream
 from uni_agent.sandbox.providers import cloud
-from uni_agent.sandbox.providers.container import SERIAL, ContainerProvider, LabelFilter, main_process
+from uni_agent.sandbox.providers.container import SERIAL, ContainerProvider, LabelFilter, finish_creation, main_process
 from uni_agent.sandbox.providers.modal import kits
 from uni_agent.sandbox.providers.modal.config import ModalConfig, check_timeout, create_arguments, modal_options
-from uni_agent.sandbox.providers.modal.sdk import TOKENS, call, faults, patiently, sdk
-from uni_agent.sandbox.providers.streams import PumpedStream, once, settled
+from uni_agent.sandbox.providers.modal.sdk import TOKENS, call, faults, sdk
+from uni_agent.sandbox.providers.streams import BufferedStream
 from uni_agent.sandbox.quoting import quote
+from uni_agent.sandbox.sharing import once
 
 # `cat` keeps the stream open while a background job holds it.
 WRAPPER = 'cd -- "$1"; "$BASH" -c "$0" bash | cat'
-PIECE = 1 << 20  # the SDK's smallest input buffer holds 2 MiB
+CHUNK_SIZE = 1 << 20  # the SDK's smallest input buffer holds 2 MiB
 CALL_TIMEOUT = 120
 BUILD_TIMEOUT = 3600
 
+_creations = cloud.RateLimiter()
 
-class ModalStream(PumpedStream):
+
+class ModalStream(BufferedStream):
     def __init__(self, process: Any) -> None:
         self._process = process
-        self._turn = asyncio.Lock()
+        self._writing = asyncio.Lock()
         super().__init__(self._output())
 
     async def _output(self) -> AsyncIterator[bytes]:
@@ -43,27 +48,27 @@ class ModalStream(PumpedStream):
                 raise Fault(Kind.SANDBOX_DIED, "Modal lost track of a process")
 
     async def write(self, data: bytes) -> None:
-        async with self._turn:
-            for start in range(0, len(data), PIECE):
-                if self._inbox.ended:
+        async with self._writing:
+            for start in range(0, len(data), CHUNK_SIZE):
+                if self._buffer.ended:
                     return
                 try:
-                    self._process.stdin.write(data[start : start + PIECE])
+                    self._process.stdin.write(data[start : start + CHUNK_SIZE])
                     await call(Kind.SANDBOX_DIED, "write to a process", self._process.stdin.drain.aio)
                 except Fault as fault:
-                    await asyncio.wait([self._pump], timeout=5)  # if the process has ended, that is no fault
-                    self._inbox.end(fault)
+                    await asyncio.wait([self._reader], timeout=5)  # if the process has ended, that is no fault
+                    self._buffer.end(fault)
 
     def abandon(self) -> None:
-        self._inbox.end()
-        self._pump.cancel()
+        self._buffer.end()
+        self._reader.cancel()
 
     async def close(self) -> None:
-        running = not self._inbox.ended
+        running = not self._buffer.ended
         self.abandon()
         if running:
             with contextlib.suppress(Fault), faults(Kind.SANDBOX_DIED, "end a process's input"):
-                async with asyncio.timeout(10), self._turn:
+                async with asyncio.timeout(10), self._writing:
                     self._process.stdin.write_eof()
                     await self._process.stdin.drain.aio()
 
@@ -109,12 +114,12 @@ class ModalProvider(ContainerProvider):
             arguments["volumes"][kits.MOUNT] = kits.volume().with_mount_options(read_only=True)
 
         async def attempt() -> None:
-            await cloud.pace("modal", self._options.creates_per_second)
+            await _creations.wait(self._options.creates_per_second)
             self._creation = asyncio.create_task(self._create(arguments))
             await asyncio.shield(self._creation)
 
         async with cloud.startup_slot():
-            await patiently(attempt)
+            await cloud.while_throttled(attempt)
             try:
                 async with asyncio.timeout(cloud.startup_timeout()):
                     self._workdir = await self.output_of("pwd") or "/"
@@ -154,7 +159,7 @@ class ModalProvider(ContainerProvider):
         try:
             process = await call(Kind.SANDBOX_DIED, "start a process", lambda: sandbox.exec.aio(*command, **options))
         except Fault:
-            await self.check()  # which knows why
+            await self.check()  # raises a fault that gives the reason
             raise
         stream = ModalStream(process)
         self._streams.add(stream)
@@ -190,7 +195,7 @@ class ModalProvider(ContainerProvider):
 
     async def stop(self) -> None:
         creation, self._creation = self._creation, None
-        await settled(creation, CALL_TIMEOUT)
+        await finish_creation(creation, CALL_TIMEOUT)
         for stream in list(self._streams):
             stream.abandon()
         sandbox, self._sandbox = self._sandbox, None
@@ -210,7 +215,8 @@ async def _app(name: str, *, create: bool) -> Any:
                 raise
             return None
 
-    return await once(("modal app", name, create), lambda: call(Kind.SANDBOX_START, f"look up app '{name}'", look_up))
+    find = functools.partial(call, Kind.SANDBOX_START, f"look up app '{name}'", look_up)
+    return await (once(("modal app", name), find) if create else find())
 
 
 async def _reach(options: ModalConfig, *, create: bool) -> Any:
@@ -239,8 +245,5 @@ async def _terminate(sandbox: Any) -> None:
             await asyncio.wait_for(sandbox.terminate.aio(), CALL_TIMEOUT)
         await sandbox.detach.aio()
 
-    try:
-        await call(Kind.SANDBOX_DIED, "stop a sandbox", end)
-    except Fault:  # it is billed for as long as it runs, so that is worth a second try
-        await asyncio.sleep(1)
-        await call(Kind.SANDBOX_DIED, "stop a sandbox", end)
+    # It is billed for as long as it runs, so a failure is worth a second try.
+    await retry(lambda: call(Kind.SANDBOX_DIED, "stop a sandbox", end), tries=2, first=1)

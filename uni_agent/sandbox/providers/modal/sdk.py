@@ -1,26 +1,19 @@
-"""The SDK, loaded when used, and the kinds of its errors."""
+"""Loading Modal's SDK, and turning its errors into faults."""
 
 from __future__ import annotations
 
-import asyncio
 import contextlib
 import importlib
 import os
-import time
 from collections.abc import Awaitable, Callable, Iterator
 from typing import Any, TypeVar
 
 from uni_agent.errors import Fault, Kind
 from uni_agent.sandbox.image_map import is_throttled
-from uni_agent.sandbox.providers.cloud import THROTTLE_PATIENCE, require_extra
-from uni_agent.sandbox.providers.streams import pauses
+from uni_agent.sandbox.providers.cloud import Throttled, require_extra, while_throttled
 
 T = TypeVar("T")
 TOKENS = ("MODAL_TOKEN_ID", "MODAL_TOKEN_SECRET")
-
-
-class Throttled(Fault):
-    """Modal asks us to come back later."""
 
 
 def sdk() -> Any:
@@ -30,7 +23,7 @@ def sdk() -> Any:
 
 @contextlib.contextmanager
 def faults(kind: Kind, doing: str, *, build: Kind = Kind.IMAGE_MISSING) -> Iterator[None]:
-    """Turn what the SDK raises into a Fault, of `kind` unless it is known better."""
+    """Turn what the SDK raises into a Fault, of `kind` unless the error says more."""
     errors = sdk().exception
     from grpclib.exceptions import GRPCError, ProtocolError, StreamTerminatedError
 
@@ -51,21 +44,9 @@ def faults(kind: Kind, doing: str, *, build: Kind = Kind.IMAGE_MISSING) -> Itera
         raise Fault(kind, message) from None
 
 
-async def patiently(work: Callable[[], Awaitable[T]]) -> T:
-    """Do `work`, and again for as long as it is throttled."""
-    give_up, waits = time.monotonic() + THROTTLE_PATIENCE, pauses()
-    while True:
-        try:
-            return await work()
-        except Throttled:
-            if time.monotonic() > give_up:
-                raise
-        await asyncio.sleep(next(waits))
-
-
 async def call(kind: Kind, doing: str, work: Callable[[], Awaitable[T]], *, build: Kind = Kind.IMAGE_MISSING) -> T:
     async def attempt() -> T:
         with faults(kind, doing, build=build):
             return await work()
 
-    return await patiently(attempt)
+    return await while_throttled(attempt)

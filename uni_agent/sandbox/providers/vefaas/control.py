@@ -1,4 +1,4 @@
-"""The account in the environment, and calls to veFaaS's control plane."""
+"""The account settings from the environment, and calls to veFaaS's control plane."""
 
 from __future__ import annotations
 
@@ -7,22 +7,17 @@ import functools
 import importlib
 import os
 import re
-import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any
 
 from uni_agent.errors import BadInput, Fault, Kind
-from uni_agent.sandbox.providers.cloud import THROTTLE_PATIENCE, credential, require_extra
-from uni_agent.sandbox.providers.streams import pauses
+from uni_agent.retries import retry
+from uni_agent.sandbox.providers.cloud import Throttled, credential, require_extra, while_throttled
 
 PAGE = 100
 THROTTLED = r"FlowLimit|Throttl|TooManyRequests|RateLimit|RequestLimit|QuotaExceed|ResourceExhausted"
 REFUSED = r"AccessKey|Signature|Authoriz|AccessDenied|InvalidCredential|InvalidSecretToken"
-
-
-class Throttled(Fault):
-    """The control plane asks us to come back later."""
 
 
 class NotFound(Fault):
@@ -58,7 +53,7 @@ def _required(*names: str) -> str:
 
 def _url(name: str, value: str) -> str:
     if value and not re.fullmatch(r"https?://[^\s/]+(/\S*)?", value):
-        raise BadInput(f"{name} must be a URL that starts with https:// or http://. Mend it.")
+        raise BadInput(f"{name} must be a URL that starts with https:// or http://. Correct it.")
     return value.rstrip("/")
 
 
@@ -89,11 +84,11 @@ def models() -> Any:
 
 @functools.cache
 def _threads() -> ThreadPoolExecutor:
-    """The SDK blocks, and a creation for minutes: that must not starve the loop's own threads."""
+    """The SDK's calls block, a creation for minutes, so they get their own threads in place of the event loop's."""
     return ThreadPoolExecutor(256, thread_name_prefix="vefaas")
 
 
-@functools.cache
+@functools.lru_cache(maxsize=8)
 def _api(account: Account) -> Any:
     core = importlib.import_module("volcenginesdkcore")
     settings = core.Configuration()
@@ -139,16 +134,12 @@ def is_about_a_missing_image(message: str) -> bool:
 
 
 async def call(account: Account, action: str, request: Any) -> Any:
-    """A call that is safe to repeat: for as long as it is throttled, and three times if it fails on the way."""
-    give_up, waits, failures = time.monotonic() + THROTTLE_PATIENCE, pauses(), 0
-    while True:
-        try:
-            return await call_once(account, action, request)
-        except Fault as fault:
-            failures += not isinstance(fault, Throttled)
-            if fault.kind is not Kind.SANDBOX_START or failures == 3 or time.monotonic() > give_up:
-                raise
-        await asyncio.sleep(next(waits))
+    """A call that is safe to repeat. It is repeated while it is throttled, and tried three times after other faults."""
+    return await retry(lambda: while_throttled(lambda: call_once(account, action, request)), tries=3, when=_transient)
+
+
+def _transient(error: Exception) -> bool:
+    return isinstance(error, Fault) and error.kind is Kind.SANDBOX_START and not isinstance(error, Throttled)
 
 
 async def find(account: Account, function: Function, metadata: dict[str, str] | None) -> list[Any]:

@@ -14,14 +14,14 @@ from collections.abc import Awaitable, Callable
 from typing import Any
 
 from uni_agent.errors import Fault, Kind
-from uni_agent.sandbox.providers.streams import Inbox
+from uni_agent.sandbox.providers.streams import OutputBuffer
 from uni_agent.sandbox.quoting import quote
 
 Post = Callable[[str, dict[str, Any]], Awaitable[dict[str, Any]]]
 
 SPOOL = "/.uni-agent/streams"
 TOKEN = "UNI_AGENT_REX_TOKEN"
-PIECE = 2 << 20
+CHUNK_SIZE = 2 << 20
 SHORTEST_PAUSE, LONGEST_PAUSE = 0.005, 1.0
 
 # Output file n is whole once file n + 1 exists. The process is held back while 256 of them wait to be fetched.
@@ -57,9 +57,9 @@ fetch() {{
 class PolledStream:
     def __init__(self, poller: Poller, number: int) -> None:
         self._poller = poller
-        self._turn = asyncio.Lock()
+        self._writing = asyncio.Lock()
         self.number = number
-        self.inbox = Inbox()
+        self.buffer = OutputBuffer()
         self.readers = 0
         self.closed = False
         self.sent = self.told = 0  # input files that are there, and that the relay knows of
@@ -69,35 +69,35 @@ class PolledStream:
         self.readers += 1
         self._poller.wake.set()
         try:
-            return await self.inbox.take()
+            return await self.buffer.take()
         finally:
             self.readers -= 1
 
     async def write(self, data: bytes) -> None:
-        async with self._turn:
-            for start in range(0, len(data), PIECE):
-                if self.inbox.ended:
+        async with self._writing:
+            for start in range(0, len(data), CHUNK_SIZE):
+                if self.buffer.ended:
                     return
-                content = base64.b64encode(data[start : start + PIECE]).decode()
+                content = base64.b64encode(data[start : start + CHUNK_SIZE]).decode()
                 await self._poller.send("write_file", path=f"{SPOOL}/{self.number}/i{self.sent}", content=content)
                 self.sent += 1
                 self._poller.wake.set()
 
     async def close(self) -> None:
         self.closed = True
-        self.inbox.end()
+        self.buffer.end()
         self._poller.wake.set()
 
     @property
     def waits(self) -> bool:
-        return self.closed or self.sent > self.told or (self.readers > 0 and not self.inbox.ended)
+        return self.closed or self.sent > self.told or (self.readers > 0 and not self.buffer.ended)
 
     def request(self) -> str:
         script = f"tell {self.number} {self.sent} {int(self.closed)}\n" if self.closed or self.sent > self.told else ""
         if self.fetched > self.deleted:
             script += f"rm -f {SPOOL}/{self.number}/o{{{self.deleted}..{self.fetched - 1}}}\n"
         self.told, self.deleted = self.sent, self.fetched
-        return script if self.inbox.ended or self.inbox.full else f"{script}fetch {self.number} {self.fetched}\n"
+        return script if self.buffer.ended or self.buffer.full else f"{script}fetch {self.number} {self.fetched}\n"
 
 
 class Poller:
@@ -125,7 +125,7 @@ class Poller:
         await self._run(f"set -- {stream.number} {quote(script)}{START}")
         self._streams[stream.number] = stream
         if self.fault:
-            stream.inbox.end(self.fault)
+            stream.buffer.end(self.fault)
         return stream
 
     async def _run(self, script: str) -> str:
@@ -152,30 +152,30 @@ class Poller:
             self._fail(Fault(Kind.SANDBOX_DIED, "swe-rex gave an answer that cannot be read"))
 
     async def _exchange(self) -> bool:
-        """Whether any output came."""
+        """Send one request for all streams. Returns whether any output arrived."""
         asked = self._streams
         self._streams = {number: stream for number, stream in asked.items() if not stream.closed}
         answer = await self._run(EXCHANGE + "".join(stream.request() for stream in asked.values()) + "echo end")
         *lines, last = answer.splitlines() or [""]
-        if last != "end":  # it was killed, or bash is gone: the agent's doing, and the end of every process for us
+        if last != "end":  # the agent killed the script or removed bash, so no process can be reached
             for stream in asked.values():
                 await stream.close()
             return False
-        came = False
+        received = False
         for line in lines:
             number, fetched, over, data = line.split(" ")
             stream = asked[int(number)]
             stream.fetched = int(fetched)
-            stream.inbox.put(base64.b64decode(data))
+            stream.buffer.put(base64.b64decode(data))
             if over == "1":
-                stream.inbox.end()
-            came = came or bool(data)
-        return came
+                stream.buffer.end()
+            received = received or bool(data)
+        return received
 
     def _fail(self, fault: Fault) -> None:
         self.fault = self.fault or fault
         for stream in self._streams.values():
-            stream.inbox.end(self.fault)
+            stream.buffer.end(self.fault)
 
     async def stop(self) -> None:
         self._fail(Fault(Kind.SANDBOX_DIED, "the sandbox has been stopped"))

@@ -1,4 +1,4 @@
-"""The life of one veFaaS sandbox."""
+"""The `vefaas` provider: each sandbox is one instance of a sandbox function."""
 
 from __future__ import annotations
 
@@ -16,12 +16,12 @@ import aiohttp
 import orjson
 
 from uni_agent.errors import BadInput, Fault, Kind, Wrecked
+from uni_agent.retries import backoff
 from uni_agent.sandbox.image_map import DEFAULT_IMAGE, map_image
 from uni_agent.sandbox.ownership import RUN
 from uni_agent.sandbox.provider import ProviderConfig, SandboxSpec, Stream
 from uni_agent.sandbox.providers import cloud
-from uni_agent.sandbox.providers.container import SERIAL, ContainerProvider, LabelFilter
-from uni_agent.sandbox.providers.streams import pauses, settled
+from uni_agent.sandbox.providers.container import SERIAL, ContainerProvider, LabelFilter, finish_creation
 from uni_agent.sandbox.providers.vefaas import control
 from uni_agent.sandbox.providers.vefaas.polling import TOKEN, Poller
 from uni_agent.schema import Seconds
@@ -37,9 +37,9 @@ COMMAND = (
     f"bash -c 'install=$(curl -fsSL --retry 3 https://{INSTALLER_HOST}/swe-rex/install_1.4.0.sh) || exit; "
     f'while :; do bash -c "$install" install "${TOKEN}"; sleep 0.2; done\''
 )
-OVER = r"fail|terminat|stop|delet|kill|exit|expire"
-LINK_PATIENCE = 120  # for a sandbox that the control plane says is running
-_turns = itertools.count(os.getpid())
+ENDED_STATUS = r"fail|terminat|stop|delet|kill|exit|expire"
+LINK_TIMEOUT = 120  # for a sandbox that the control plane says is running
+_round_robin = itertools.count(os.getpid())
 
 
 class VefaasConfig(ProviderConfig):
@@ -52,7 +52,7 @@ class VefaasProvider(ContainerProvider):
     def __init__(self, spec: SandboxSpec) -> None:
         super().__init__(spec)
         self._account = control.read_account()
-        self._function = self._account.functions[next(_turns) % len(self._account.functions)]
+        self._function = self._account.functions[next(_round_robin) % len(self._account.functions)]
         self._startup: float = getattr(spec.options, "startup_timeout", None) or cloud.startup_timeout()
         self._serial = os.urandom(6).hex()
         self._token = secrets.token_hex(16)
@@ -93,20 +93,16 @@ class VefaasProvider(ContainerProvider):
         return removed
 
     async def start(self) -> None:
+        async def attempt() -> None:
+            self._creation = asyncio.create_task(self._create())
+            await asyncio.shield(self._creation)
+
         async with cloud.startup_slot():
-            give_up, waits = time.monotonic() + cloud.THROTTLE_PATIENCE, pauses()
-            while not self._id:
-                self._creation = asyncio.create_task(self._create())
-                try:
-                    await asyncio.shield(self._creation)
-                except control.Throttled:
-                    if time.monotonic() > give_up:
-                        raise
-                    await asyncio.sleep(next(waits))
+            await cloud.while_throttled(attempt)
             headers = {"X-API-Key": self._token, "X-Faas-Instance-Name": self._id, "Content-Type": "application/json"}
             self._session = aiohttp.ClientSession(headers=headers, timeout=aiohttp.ClientTimeout(total=90))
             await self._request("is_alive", None, self._startup, Kind.SANDBOX_START)
-        self._poller = Poller(lambda route, body: self._request(route, body, LINK_PATIENCE, Kind.SANDBOX_DIED))
+        self._poller = Poller(lambda route, body: self._request(route, body, LINK_TIMEOUT, Kind.SANDBOX_DIED))
 
     async def _create(self) -> None:
         models, spec = control.models(), self.spec
@@ -125,24 +121,26 @@ class VefaasProvider(ContainerProvider):
         )
         self._id = (await control.call_once(self._account, "create_sandbox", request, self._startup)).sandbox_id
 
-    async def _request(self, route: str, body: dict[str, Any] | None, patience: float, kind: Kind) -> dict[str, Any]:
-        """Ask swe-rex, again and again while the sandbox lives and there is patience left."""
-        give_up, waits = time.monotonic() + patience, pauses(longest=5)
+    async def _request(self, route: str, body: dict[str, Any] | None, timeout: float, kind: Kind) -> dict[str, Any]:
+        """Send a request to swe-rex, and repeat it for up to `timeout` seconds while the sandbox is alive."""
+        give_up = time.monotonic() + timeout
+        failures = 0
         while True:
             status, answer = await self._try(route, body)
             if status == 200:
                 with contextlib.suppress(orjson.JSONDecodeError):
                     return dict(orjson.loads(answer))
             if status == 511 and route == "execute" and re.search("FileNotFoundError|PermissionError", answer):
-                return {}  # the agent has done away with bash
+                return {}  # the agent has removed bash
             if status == 429:
-                give_up = time.monotonic() + patience
-            await self._raise_if_over(kind)
+                give_up = time.monotonic() + timeout
+            await self._raise_if_ended(kind)
             if time.monotonic() > give_up:
-                mend = " Check VEFAAS_FUNCTION_ROUTE, and try sandbox.network: true." if route == "is_alive" else ""
+                fix = " Check VEFAAS_FUNCTION_ROUTE, and try sandbox.network: true." if route == "is_alive" else ""
                 said = self._account.hide(answer).replace(self._token, "[hidden]")[:500]
-                raise Fault(kind, f"swe-rex did not answer in {patience:g} s: {status or ''} {said}.{mend}")
-            await asyncio.sleep(next(waits))
+                raise Fault(kind, f"swe-rex did not answer in {timeout:g} s: {status or ''} {said}.{fix}")
+            failures += 1
+            await asyncio.sleep(backoff(failures, first=0.25, most=5))
 
     async def _try(self, route: str, body: dict[str, Any] | None) -> tuple[int, str]:
         if not self._session:
@@ -155,7 +153,7 @@ class VefaasProvider(ContainerProvider):
         except (aiohttp.ClientError, TimeoutError) as error:
             return 0, f"{type(error).__name__}: {error}"
 
-    async def _raise_if_over(self, kind: Kind) -> None:
+    async def _raise_if_ended(self, kind: Kind) -> None:
         request = control.models().DescribeSandboxRequest(function_id=self._function.id, sandbox_id=self._id)
         try:
             found = await control.call_once(self._account, "describe_sandbox", request)
@@ -163,7 +161,7 @@ class VefaasProvider(ContainerProvider):
             raise Fault(kind, "the sandbox is gone: it was killed from outside, or its lifetime is over") from None
         except Fault:
             return  # which says nothing about the sandbox
-        if re.search(OVER, found.status or "", re.IGNORECASE):
+        if re.search(ENDED_STATUS, found.status or "", re.IGNORECASE):
             reason = f"{found.status} {found.error_code or ''} {found.error_message or ''}".strip()
             self._out_of_memory = bool(re.search(r"\bOOM|(?i:out.?of.?memory)", reason))
             kind = Kind.IMAGE_MISSING if control.is_about_a_missing_image(reason) else kind
@@ -174,7 +172,7 @@ class VefaasProvider(ContainerProvider):
         try:
             return await self._poller.spawn(script)
         except Fault:
-            await self.check()  # which knows why
+            await self.check()  # raises a fault that gives the reason
             raise
 
     async def check(self) -> None:
@@ -188,7 +186,7 @@ class VefaasProvider(ContainerProvider):
 
     async def stop(self) -> None:
         creation, self._creation = self._creation, None
-        await settled(creation, self._startup + 60)
+        await finish_creation(creation, self._startup + 60)
         if self._poller:
             await self._poller.stop()
         session, self._session = self._session, None
