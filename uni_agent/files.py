@@ -1,11 +1,11 @@
-"""Files as people save them: parquet, JSON Lines and YAML, with any byte order mark and line ends."""
+"""Read users' parquet and JSON Lines files, whatever their encoding and line ends, and write files atomically."""
 
 from __future__ import annotations
 
-import codecs
 import contextlib
 import hashlib
 import io
+import json
 import os
 from collections.abc import Iterator
 from pathlib import Path
@@ -34,8 +34,11 @@ def open_input(path: str | Path) -> Iterator[BinaryIO]:
 
 
 @contextlib.contextmanager
-def replacing(path: Path) -> Iterator[BinaryIO]:
-    """Replace a file in one step: a reader never sees half of it, and a failure leaves it as it was."""
+def replacing(path: Path, *, sync: bool = True) -> Iterator[BinaryIO]:
+    """Write a file atomically: a reader never sees half of it, and a failure leaves the old file as it was.
+
+    With `sync`, the data is on the disk before the file gets its name, so that this also holds after a power cut.
+    """
     if path.exists() and not path.is_file():  # such as /dev/stdout
         with open(path, "wb") as file:
             yield file
@@ -45,6 +48,9 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
     try:
         with open(draft, "wb") as file:
             yield file
+            if sync:
+                file.flush()
+                os.fsync(file.fileno())
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
@@ -55,16 +61,6 @@ def sha256_of(file: BinaryIO) -> str:
     return hashlib.file_digest(cast(io.BufferedReader, file), "sha256").hexdigest()
 
 
-def encoding_of(head: bytes) -> str:
-    if head.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        return "utf-32"
-    if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return "utf-16"
-    if b"\0" in head[:2]:
-        return "utf-16-be" if head[0] == 0 else "utf-16-le"
-    return "utf-8-sig"
-
-
 def too_deep(value: Any, depth: int = MAX_DEPTH) -> bool:
     if not isinstance(value, dict | list):
         return False
@@ -73,13 +69,13 @@ def too_deep(value: Any, depth: int = MAX_DEPTH) -> bool:
 
 
 def read_records(path: str | Path) -> Iterator[tuple[str, dict[str, Any]]]:
-    """Each record of a parquet or JSON Lines file, after its place in the file, such as "line 3"."""
+    """Yield (place, record) for each record of a parquet or JSON Lines file. A place reads like "line 3"."""
     with open_input(path) as file:
         yield from records_in(file, str(path))
 
 
 def records_in(file: BinaryIO, name: str) -> Iterator[tuple[str, dict[str, Any]]]:
-    """As `read_records`, from the start of an open file. Its content tells the format."""
+    """Like `read_records`, for an open file. The format is detected from the content."""
     if not file.seekable():
         raise BadInput(f"{name} is a pipe, and can be read only once. Save it to a file.")
     file.seek(0)
@@ -89,7 +85,7 @@ def records_in(file: BinaryIO, name: str) -> Iterator[tuple[str, dict[str, Any]]
         return _parquet(file, name)
     if name.lower().endswith(".parquet") and head[:1] != b"{":
         raise BadInput(f"{name} is not a parquet file. Write or download it again.")
-    return _json_lines(file, name, encoding_of(head))
+    return _json_lines(file, name, json.detect_encoding(head))
 
 
 def _parquet(file: BinaryIO, name: str) -> Iterator[tuple[str, dict[str, Any]]]:

@@ -1,7 +1,8 @@
-"""YAML that people type: bounded, with no repeated keys, and with environment values taken as written."""
+"""Load YAML that users wrote. Its size is limited, repeated keys are refused, and environment values stay text."""
 
 from __future__ import annotations
 
+import json
 import re
 from pathlib import Path
 from typing import Any
@@ -9,7 +10,7 @@ from typing import Any
 import yaml
 
 from uni_agent.errors import BadInput
-from uni_agent.files import MAX_DEPTH, encoding_of, open_input
+from uni_agent.files import MAX_DEPTH, open_input
 
 MAX_BYTES = 8 << 20
 MAX_NODES = 200_000  # with aliases expanded
@@ -33,7 +34,7 @@ def read_yaml(path: str | Path) -> Any:
     if len(data) > MAX_BYTES:
         raise BadInput(f"{path} is larger than the limit of {MAX_BYTES >> 20} MiB. Is it the right file?")
     try:
-        return parse_yaml(data.decode(encoding_of(data)), str(path))
+        return parse_yaml(data.decode(json.detect_encoding(data)), str(path))
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise BadInput(f"{path}, line {line}: not UTF-8 text. Save the file as UTF-8.") from None
@@ -55,11 +56,11 @@ def parse_yaml(text: str, name: str) -> Any:
         return loader.construct_document(documents[0])
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        mend = "Indent with spaces." if "\\t" in str(error.problem) else "Check the indentation and quotes there."
+        hint = "Indent with spaces." if "\\t" in str(error.problem) else "Check the indentation and quotes there."
         if odd := NO_BREAK_SPACE.search(text):
-            mend += f" Line {text.count(chr(10), 0, odd.end()) + 1} has a no-break space: type a plain one."
+            hint += f" Line {text.count(chr(10), 0, odd.end()) + 1} has a no-break space: type a plain one."
         raise BadInput(
-            f"{name}{line}: not valid YAML: {error.problem}.{f' {mend}' if not error.note else ''}"
+            f"{name}{line}: not valid YAML: {error.problem}.{f' {hint}' if not error.note else ''}"
         ) from None
     except RecursionError:
         raise BadInput(f"{name}: nested more than {MAX_DEPTH} deep. Flatten it.") from None
@@ -119,4 +120,4 @@ def _as_text(node: yaml.Node) -> None:
 
 
 def _problem(node: yaml.Node, problem: str) -> yaml.MarkedYAMLError:
-    return yaml.MarkedYAMLError(problem=problem, problem_mark=node.start_mark, note="the problem holds its mend")
+    return yaml.MarkedYAMLError(problem=problem, problem_mark=node.start_mark, note="needs no further hint")

@@ -10,7 +10,8 @@ import pytest
 from tests.harbor.kit import OFFLINE, SAMPLES, preprocess, resolve, row_of, task_of, write_task
 from uni_agent.errors import BadInput
 from uni_agent.tasks.harbor import archive
-from uni_agent.tasks.harbor.dockerfile import Start, start_of
+from uni_agent.tasks.harbor.dockerfile import read_startup
+from uni_agent.tasks.harbor.metadata import Startup
 
 DOCKERFILE = {"environment/Dockerfile": "FROM base\nWORKDIR /app\n"}
 
@@ -204,6 +205,11 @@ def test_local_refuses_another_user(tmp_path):
         resolve(row_of(write_task(tmp_path, "verifier.user = 'ann'")))
 
 
+def test_a_dockerfile_that_docker_would_refuse_is_named_with_its_line(tmp_path):
+    with pytest.raises(BadInput, match=r"environment/Dockerfile is not valid.*line 2"):
+        row_of(write_task(tmp_path, files={"environment/Dockerfile": "FROM a\nENV NO_VALUE"}))
+
+
 def test_the_start_of_a_dockerfile():
     text = """FROM --platform=linux/amd64 base AS first
     ARG NAME=ann
@@ -218,8 +224,7 @@ def test_the_start_of_a_dockerfile():
     # a comment
       USER one
     COPY <<EOF /query.sql
-    FROM people
-    EOF
+    FROM people\nEOF
     ENTRYPOINT ["/start", "$NAME"]"""
-    assert start_of(text) == Start(workdir="/home/ann/src", user="ann", entrypoint=("/start", "$NAME"))
-    assert start_of("FROM a\nUSER b\nFROM c\nENTRYPOINT go on") == Start(entrypoint=("/bin/sh", "-c", "go on"))
+    assert read_startup(text) == Startup(workdir="/home/ann/src", user="ann", entrypoint=("/start", "$NAME"))
+    assert read_startup("FROM a\nUSER b\nFROM c\nENTRYPOINT go on") == Startup(entrypoint=("/bin/sh", "-c", "go on"))

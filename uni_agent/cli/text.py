@@ -1,4 +1,4 @@
-"""Plain text for the commands that read runs. What a task or a model wrote never acts on the terminal."""
+"""Text output for the commands that read runs. Control characters from tasks and models are never printed."""
 
 from __future__ import annotations
 
@@ -41,7 +41,10 @@ def cut(text: str, most: int) -> str:
 
 
 def table(rows: Sequence[Sequence[object]], left: int = 1) -> list[str]:
-    """Columns as wide as they need. The first `left` are aligned left, and the rest right."""
+    """The lines of a table. The first `left` columns are aligned left, and the rest right.
+
+    `rich.table` takes 47 ms to import and 1 ms for each row, which would add 0.1 s to every `report`.
+    """
     cells = [[f"{cell:,}" if isinstance(cell, int) else cut(str(cell), 100) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     aligned = (

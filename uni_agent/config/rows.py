@@ -1,4 +1,4 @@
-"""What a row says, and what it may not. A row is data from elsewhere, so it never chooses code or host paths."""
+"""Read the task and the prompt from a row. Rows are untrusted data, so they may not name code or host paths."""
 
 from __future__ import annotations
 

@@ -1,7 +1,8 @@
-"""Two runs, paired by task. A rollout with no verdict says nothing about either, so it is left out and named."""
+"""Compare two runs task by task. Rollouts with no verdict are left out, and the notes say how many."""
 
 from __future__ import annotations
 
+import json
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
@@ -11,7 +12,6 @@ from typing import Any
 import orjson
 
 from uni_agent.errors import BadInput
-from uni_agent.files import encoding_of
 from uni_agent.results import statistics
 from uni_agent.results.journal import Run
 from uni_agent.results.record import FORMAT_VERSION, Outcome
@@ -64,28 +64,28 @@ def side_of_result(path: Path) -> Side:
 
 
 def _read_result(path: Path) -> dict[str, Any]:
-    mend = "Give the file that `uni-agent run --result-path` wrote, or give --log-dir and two run ids."
+    hint = "Give the file that `uni-agent run --result-path` wrote, or give --log-dir and two run ids."
     try:
         with open(path, "rb") as file:
             data = bytearray()
             while chunk := file.read(1 << 20):
                 data += chunk
                 if len(data) > LARGEST_RESULT:
-                    raise BadInput(f"{path} is larger than {LARGEST_RESULT >> 30} GiB. {mend}")
-        text = data.decode(encoding_of(bytes(data[:4])))
+                    raise BadInput(f"{path} is larger than {LARGEST_RESULT >> 30} GiB. {hint}")
+        text = data.decode(json.detect_encoding(data))
         del data
         result = orjson.loads(text)
     except OSError as error:
-        raise BadInput(f"{path}: {error.strerror}. {mend}") from None
+        raise BadInput(f"{path}: {error.strerror}. {hint}") from None
     except UnicodeError:
-        raise BadInput(f"{path} is not UTF-8 text. {mend}") from None
+        raise BadInput(f"{path} is not UTF-8 text. {hint}") from None
     except orjson.JSONDecodeError as error:
-        raise BadInput(f"{path} is not JSON (line {error.lineno}). {mend}") from None
+        raise BadInput(f"{path} is not JSON (line {error.lineno}). {hint}") from None
     version = result.get("format_version", FORMAT_VERSION) if isinstance(result, dict) else None
     if isinstance(version, int) and version > FORMAT_VERSION:
         raise BadInput(f"{path} has format version {version}. Upgrade uni-agent to read it.")
     if not isinstance(result, dict) or not isinstance(result.get("rollouts"), list):
-        raise BadInput(f"{path} has no list `rollouts`. {mend}")
+        raise BadInput(f"{path} has no list `rollouts`. {hint}")
     return result
 
 
@@ -151,7 +151,7 @@ def _notes(a: Side, b: Side, paired: int) -> Iterator[str]:
 
 
 def some(names: list[str], most: int = 5) -> str:
-    """How many there are, and the first few."""
+    """Abbreviate a list to its length and its first few names."""
     return f"{len(names)} ({', '.join(names[:most])}{', ...' if len(names) > most else ''})"
 
 

@@ -1,4 +1,4 @@
-"""Read files of a log folder, which may have come from elsewhere, and never one outside it."""
+"""Open files in a log folder safely. The folder may be untrusted, so links that lead out of it are refused."""
 
 from __future__ import annotations
 

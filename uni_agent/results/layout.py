@@ -1,4 +1,4 @@
-"""Where things lie in a log folder, which many runs share.
+"""The names of the files in a log folder, which many runs share.
 
 <run_id>.journal.jsonl, <run_id>.lock
 <log_id>/              the latest attempt's files
@@ -50,18 +50,18 @@ def run_ids(log_dir: Path) -> list[str]:
 
 
 def log_id(run_id: str, uid: str, rollout_index: int) -> str:
-    """One plain file name, whatever the row calls itself."""
+    """The name of a rollout's folder. It is a safe file name whatever the row's id is."""
     name = re.sub(r"[^A-Za-z0-9._-]", "_", uid)[:100]
     return f"{run_id}@{name if name == uid else f'{name}@{_digest(uid)}'}.{rollout_index}"
 
 
 def run_label(log_dir: Path | None, run_id: str, salt: str = "") -> str:
-    """What a run's sandboxes carry. The journal's salt tells it from another machine's run of the same id and path."""
+    """The label of a run's sandboxes. The salt keeps it apart from another machine's run with the same id and path."""
     return f"{run_id[:50]}-{_digest(f'{log_dir and log_dir.resolve()}/{run_id}/{salt}')}"
 
 
 def set_aside(folder: Path) -> None:
-    """Move the files of the attempt before out of the way of the next."""
+    """Move the previous attempt's files to `attempts/<k>/`."""
     try:
         names = [name for name in os.listdir(folder) if name not in (ATTEMPTS, FRAMEWORK_LOG)]
     except FileNotFoundError:

@@ -14,8 +14,8 @@ from uni_agent.results.record import FORMAT_VERSION, Outcome, Record
 
 PHASES = ("sandbox_start", "setup", "model", "tools", "grading")
 CAUSES_PER_KIND = 5
-_MENDS = {str(kind): policy.mend for kind, policy in POLICY.items()}
-_PARTICULARS = re.compile(r"\b[0-9a-f-]{8,}\b|\d{4,}|\d+\.\d+")  # ids, ports and times, but not an HTTP status
+_ADVICE = {str(kind): policy.mend for kind, policy in POLICY.items()}
+_VARYING_PARTS = re.compile(r"\b[0-9a-f-]{8,}\b|\d{4,}|\d+\.\d+")  # ids, ports and times, but not an HTTP status
 
 
 def finished_records(run: Run) -> list[Record]:
@@ -29,11 +29,10 @@ def finished_records(run: Run) -> list[Record]:
 
 
 def headline(run: Run, live: bool) -> dict[str, Any]:
-    """What a list of runs shows. The keys that the result JSON has too mean the same."""
+    """A run's state, counts and resolve rate. Reports, the viewer and the result JSON all take them from here."""
     records, planned = finished_records(run), len(run.rows) * run.n
     counts = _counts(records, planned)
     graded = len(records) - counts["error"]
-    resolved = Counter(record.uid for record in records if record.outcome is Outcome.RESOLVED)
     return {
         "run_id": run.run_id,
         "state": "running" if live else "stopped" if counts["pending"] or not planned else "complete",
@@ -48,26 +47,34 @@ def headline(run: Run, live: bool) -> dict[str, Any]:
         "counts": counts,
         "resolve_rate": counts["resolved"] / planned if planned else 0.0,
         "resolve_rate_graded": counts["resolved"] / graded if graded else None,
-        "ci95": list(statistics.interval([resolved[row.uid] / run.n for row in run.rows])),
+        "ci95": list(statistics.interval([count / run.n for count in _resolved_per_row(run, records)])),
     }
+
+
+def pass_at_k(run: Run) -> dict[str, float]:
+    return statistics.pass_at_k(_resolved_per_row(run, finished_records(run)), run.n) if run.rows else {}
+
+
+def _resolved_per_row(run: Run, records: Sequence[Record]) -> list[int]:
+    resolved = Counter(record.uid for record in records if record.outcome is Outcome.RESOLVED)
+    return [resolved[row.uid] for row in run.rows]
 
 
 def figures(run: Run, live: bool) -> dict[str, Any]:
     records = finished_records(run)
     verdicts = [record for record in records if record.has_verdict]
-    resolved = Counter(record.uid for record in verdicts if record.outcome is Outcome.RESOLVED)
     return {
         "format_version": FORMAT_VERSION,
         **headline(run, live),
-        "pass_at_k": statistics.pass_at_k([resolved[row.uid] for row in run.rows], run.n) if run.rows else {},
+        "pass_at_k": pass_at_k(run),
         "retried_verdicts": sum(record.attempts > 1 for record in verdicts),
         "repositories": _repositories(run, records),
         "stop_reasons": _stop_reasons(verdicts),
         "flags": dict(Counter(flag for record in records for flag in set(record.flags)).most_common()),
         "errors": _errors([record for record in records if record.outcome is Outcome.ERROR]),
-        "steps": _spread([record.steps for record in records]),
-        "prompt_tokens": _spread([record.prompt_tokens for record in records]),
-        "completion_tokens": _spread([record.completion_tokens for record in records]),
+        "steps": _describe([record.steps for record in records]),
+        "prompt_tokens": _describe([record.prompt_tokens for record in records]),
+        "completion_tokens": _describe([record.completion_tokens for record in records]),
         "seconds": _seconds(records),
     }
 
@@ -107,16 +114,16 @@ def _stop_reasons(verdicts: Sequence[Record]) -> list[dict[str, Any]]:
 
 
 def _errors(records: Sequence[Record]) -> list[dict[str, Any]]:
-    """By kind, and within a kind by message, less what is particular to one rollout."""
+    """Group errors by kind, and within a kind by message, ignoring the ids and times in it."""
     kinds: defaultdict[str, defaultdict[str, list[Record]]] = defaultdict(lambda: defaultdict(list))
     for record in records:
         first_line = (record.error or "").partition("\n")[0][:300].replace(record.instance_id, "")
-        kinds[record.error_kind or "unknown"][_PARTICULARS.sub("", first_line)].append(record)
+        kinds[record.error_kind or "unknown"][_VARYING_PARTS.sub("", first_line)].append(record)
     groups: list[dict[str, Any]] = [
         {
             "kind": kind,
             "count": sum(map(len, causes.values())),
-            "mend": _MENDS.get(kind, ""),
+            "mend": _ADVICE.get(kind, ""),
             "causes": [
                 {"count": len(same), "message": (same[0].error or "")[:500], "log_id": same[0].log_id}
                 for same in sorted(causes.values(), key=len, reverse=True)[:CAUSES_PER_KIND]
@@ -128,18 +135,18 @@ def _errors(records: Sequence[Record]) -> list[dict[str, Any]]:
 
 
 def _seconds(records: Sequence[Record]) -> dict[str, dict[str, float]]:
-    """`other` is what the phases leave of a rollout's time."""
+    """The time spent in each phase. `other` is the part of the total that no phase accounts for."""
     times = [record.seconds for record in records]
     inside = [sum(each.get(phase, 0) for phase in PHASES) for each in times]
     totals = [max(each.get("total", 0), known) for each, known in zip(times, inside, strict=True)]
     return {
-        **{phase: _spread([each.get(phase, 0) for each in times]) for phase in PHASES},
-        "other": _spread([total - known for total, known in zip(totals, inside, strict=True)]),
-        "total": _spread(totals),
+        **{phase: _describe([each.get(phase, 0) for each in times]) for phase in PHASES},
+        "other": _describe([total - known for total, known in zip(totals, inside, strict=True)]),
+        "total": _describe(totals),
     }
 
 
-def _spread(values: Sequence[float]) -> dict[str, float]:
+def _describe(values: Sequence[float]) -> dict[str, float]:
     ordered = sorted(values) or [0]
     count, total = len(ordered), sum(ordered)
     median = (ordered[(count - 1) // 2] + ordered[count // 2]) / 2

@@ -9,34 +9,28 @@ from typing import Any
 import orjson
 
 from uni_agent.files import replacing
-from uni_agent.results import statistics
+from uni_agent.results import report
 from uni_agent.results.journal import Run
-from uni_agent.results.record import FORMAT_VERSION, Outcome
+from uni_agent.results.record import FORMAT_VERSION
 
 
 def build_result(run: Run) -> dict[str, Any]:
-    records = list(run.rollouts())
-    counted = Counter(record.outcome for record in records)
-    counts = {each.value: counted[each] for each in Outcome if each is not Outcome.PENDING or counted[each]}
+    records, headline = list(run.rollouts()), report.headline(run, live=False)
     scores_by_uid: dict[str, list[float]] = {}
-    resolved = dict.fromkeys((row.uid for row in run.rows), 0)
     for record in records:
-        resolved[record.uid] += record.outcome is Outcome.RESOLVED
         if record.reward is not None:
             scores_by_uid.setdefault(record.uid, []).append(record.reward)
     scores = [score for row in scores_by_uid.values() for score in row]
     return {
         "format_version": FORMAT_VERSION,
         "run_id": run.run_id,
-        "complete": "pending" not in counts,
+        "complete": not headline["counts"]["pending"],
         "stopped": run.stopped,
         **run.about,
         "n": run.n,
-        "counts": counts,
-        "resolve_rate": counts["resolved"] / len(records) if records else 0.0,
-        "resolve_rate_graded": counts["resolved"] / len(scores) if scores else None,
-        "ci95": list(statistics.interval([count / run.n for count in resolved.values()])),
-        "pass_at_k": statistics.pass_at_k(list(resolved.values()), run.n) if resolved else {},
+        "counts": {name: count for name, count in headline["counts"].items() if count or name != "pending"},
+        **{key: headline[key] for key in ("resolve_rate", "resolve_rate_graded", "ci95")},
+        "pass_at_k": report.pass_at_k(run),
         "num_prompts": len(run.rows),
         "num_scored_sessions": len(scores),
         "mean_rm_score": _mean(scores),
@@ -64,6 +58,8 @@ def summary(result: dict[str, Any]) -> str:
     lines.append(f"  {'resolve rate':17}{result['resolve_rate']:>6.1%}  (95% interval {low:.1%} to {high:.1%})")
     if result["resolve_rate_graded"] is not None and result["num_scored_sessions"] < total:
         lines.append(f"  {'of those graded':17}{result['resolve_rate_graded']:>6.1%}")
+    if flags := Counter(flag for rollout in result["rollouts"] for flag in set(rollout["flags"])):
+        lines.append("Flagged: " + ", ".join(f"{count} x {printable(flag)}" for flag, count in flags.most_common()))
     errors: dict[str, list[str]] = {}
     for rollout in result["rollouts"]:
         if rollout["error"]:
@@ -74,5 +70,5 @@ def summary(result: dict[str, Any]) -> str:
 
 
 def printable(text: str) -> str:
-    """One line that a terminal shows and does not act on."""
+    """Replace line breaks and control characters with spaces, so that the text is safe to print."""
     return text if text.isprintable() else "".join(char if char.isprintable() else " " for char in text)

@@ -1,4 +1,4 @@
-"""The seam for task families. The sandbox's life, retries and outcomes are the runner's."""
+"""The base class of task families. The caller starts and stops sandboxes, retries, and records the outcome."""
 
 from __future__ import annotations
 

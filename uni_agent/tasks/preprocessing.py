@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import contextlib
 import os
 import re
 import sys
@@ -15,6 +14,7 @@ from rich.console import Console
 from rich.progress import track
 
 from uni_agent.errors import BadInput
+from uni_agent.files import replacing
 
 Item = TypeVar("Item")
 
@@ -45,23 +45,15 @@ def run(read_rows: Callable[[], list[dict[str, Any]]], folder: str, file_name: s
 
 
 def write_rows(rows: list[dict[str, Any]], target: Path) -> None:
-    """The file appears whole or not at all."""
     import pyarrow
     import pyarrow.parquet
 
-    draft = target.with_name(f".{target.name}.{os.getpid()}")
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
-        with draft.open("wb") as file:
+        with replacing(target) as file:
             pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), file)
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(target)
     except OSError as error:
         raise BadInput(f"cannot write {target}: {error.strerror or error}. Choose another --local-save-dir.") from None
-    finally:
-        with contextlib.suppress(OSError):
-            draft.unlink()
 
 
 def _count(text: str) -> int:

@@ -1,4 +1,4 @@
-"""What the pages show of a log folder. Journals are kept in memory and read in steps; all else is read when asked."""
+"""The data behind the viewer's pages. Journals are cached and read incrementally; other files are read on request."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ class _Run(journal.Run):
 
 
 class Logs:
-    """Any thread may call it. A `version` changes whenever the answer does, and a known one is answered with None."""
+    """A thread-safe view of a log folder. Each answer has a `version`, and is None if that equals `known`."""
 
     def __init__(self, log_dir: Path) -> None:
         self.log_dir = log_dir

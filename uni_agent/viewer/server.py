@@ -103,7 +103,7 @@ class _Handler(BaseHTTPRequestHandler):
         self._send(HTTPStatus.OK, "application/json", body)
 
     def _send_file(self, names: list[str], query: dict[str, str]) -> None:
-        """All of it, or `first` or `last` so many bytes."""
+        """Send the whole file, or as many bytes of it as the query's `first` or `last` says."""
         try:
             file = open_inside(self.server.logs.log_dir, *names)
         except OSError as error:

@@ -54,7 +54,7 @@ def check_within(path: Path, root: Path) -> None:
 
 
 def _walk(here: Path, folder: Path, root: Path, keep_links: bool) -> Iterator[tuple[Path, bool]]:
-    """Each path, and whether it is a link to keep."""
+    """Yield each path, and whether it is a symbolic link that stays one."""
     if len(here.parts) - len(folder.parts) > MAX_DEPTH:
         raise BadInput(f"{folder} is nested more than {MAX_DEPTH} deep. Flatten it.")
     for path in sorted(here.iterdir()):
@@ -80,7 +80,7 @@ def _stays_inside(link: Path, folder: Path) -> bool:
 
 
 def pack(tree: Tree) -> str:
-    """The same files always give the same text."""
+    """Pack a folder as text. The same files always give the same text."""
     buffer = io.BytesIO()
     with tarfile.open(fileobj=buffer, mode="w") as tar:
         for name, entry in tree.items():
@@ -97,7 +97,7 @@ def pack(tree: Tree) -> str:
 
 
 def unpack(text: str) -> Tree:
-    """Into memory. Raises ValueError for what `pack` cannot have written."""
+    """Unpack into memory. Raises ValueError for what `pack` cannot have written."""
     tree: dict[str, Entry] = {}
     limit = MAX_BYTES + MAX_ENTRIES * 4096  # with the headers
     try:

@@ -1,77 +1,52 @@
-"""What a Dockerfile says of the container's start. Providers start every image as root, with no entry point."""
+"""Read a Dockerfile's WORKDIR, USER and ENTRYPOINT. Providers start every image as root with no entry point."""
 
 from __future__ import annotations
 
-import contextlib
-import json
 import posixpath
 import re
-import shlex
-from collections.abc import Iterator
 
-from uni_agent.schema import Config
+from e2b_dockerfile_utils import ShellLex, parse_dockerfile_ast
+
+from uni_agent.errors import BadInput
+from uni_agent.tasks.harbor.metadata import Startup
 
 _VARIABLE = re.compile(r"\$(?:(\w+)|\{(\w+)(?::-([^}]*))?\})")
-_HEREDOC = re.compile(r"""(?<![<\w])<<-?["']?([A-Za-z_]\w*)""")
+_LONGEST_VALUE = 8192  # each ENV line could double a value
 
 
-class Start(Config):
-    workdir: str | None = None
-    user: str = ""
-    entrypoint: tuple[str, ...] = ()
-
-
-def start_of(dockerfile: str) -> Start:
-    """Of the last stage. A variable that only a base image sets stays as it is written."""
-    stages: dict[str, Start] = {}
-    variables: dict[str, str] = {}
-    name, start = "", Start()
-    for verb, text in _instructions(dockerfile):
-        value = _expand(text, variables)
-        if verb == "FROM":
-            words = [word for word in value.lower().split() if not word.startswith("--")] or [""]
-            stages[name] = start
-            name, start = words[-1] if len(words) > 1 else "", stages.get(words[0], Start())
-        elif verb in ("ARG", "ENV"):
-            variables |= _assignments(value)
-        elif verb == "WORKDIR":
-            start = start.model_copy(update={"workdir": posixpath.join(start.workdir or "/", value.strip("\"'"))})
-        elif verb == "USER":
-            start = start.model_copy(update={"user": value.strip("\"'").partition(":")[0]})
-        elif verb == "ENTRYPOINT":
-            start = start.model_copy(update={"entrypoint": _command(text)})
-    return start
-
-
-def _expand(text: str, variables: dict[str, str]) -> str:
-    """Cut to a length that no path or name has, since each line could double it."""
-    return _VARIABLE.sub(lambda found: variables.get(found[1] or found[2]) or found[3] or found[0], text[:8192])[:8192]
-
-
-def _instructions(dockerfile: str) -> Iterator[tuple[str, str]]:
-    lines = (line for line in dockerfile.splitlines() if line.strip() and not line.lstrip().startswith("#"))
-    for line in lines:
-        while line.rstrip().endswith("\\"):
-            line = line.rstrip()[:-1] + next(lines, "")
-        verb, text, *_ = [*line.split(None, 1), "", ""]
-        yield verb.upper(), text.strip()
-        for end in _HEREDOC.findall(text) if verb.upper() in ("RUN", "COPY", "ADD") else ():
-            if re.search(rf"^\s*{end}\s*$", dockerfile, re.MULTILINE):
-                next((body for body in lines if body.strip() == end), None)
-
-
-def _assignments(text: str) -> dict[str, str]:
+def read_startup(dockerfile: str) -> Startup:
+    """The settings of the last build stage. A variable that only a base image sets is left as it is written."""
     try:
-        words = shlex.split(text)
-    except ValueError:
-        return {}
-    if len(words) > 1 and "=" not in words[0]:
-        return {words[0]: " ".join(words[1:])}
-    return dict(word.split("=", 1) for word in words if "=" in word)
+        return _last_stage(dockerfile)
+    except (ValueError, RecursionError) as error:
+        raise BadInput(f"environment/Dockerfile is not valid: {error}. Check it with `docker build`.") from None
 
 
-def _command(text: str) -> tuple[str, ...]:
-    with contextlib.suppress(ValueError, RecursionError):
-        if isinstance(words := json.loads(text), list):
-            return tuple(str(word) for word in words if words != [""])
-    return ("/bin/sh", "-c", text)
+def _last_stage(dockerfile: str) -> Startup:
+    parsed = parse_dockerfile_ast(dockerfile)
+    lexer, variables, stages = ShellLex(parsed.escape_token), dict[str, str](), dict[str, Startup]()
+
+    def expand(word: str) -> str:
+        text = lexer.process_word(word)[:_LONGEST_VALUE]
+        text = _VARIABLE.sub(lambda found: variables.get(found[1] or found[2]) or found[3] or found[0], text)
+        return text[:_LONGEST_VALUE]
+
+    name, stage = "", Startup()
+    for line in parsed.instructions:
+        match line.name, line.args:
+            case "FROM", [base, *alias]:
+                stages[name] = stage
+                name, stage = alias[-1].lower() if alias else "", stages.get(expand(base).lower(), Startup())
+            case "ARG", words:
+                variables |= dict(expand(word).split("=", 1) for word in words if "=" in word[1:])
+            case "ENV", words:  # a name, a value and a separator for each variable
+                pairs = zip(words[::3], words[1::3], strict=True)
+                variables |= {key: expand(value) for key, value in pairs}
+            case "WORKDIR", [path]:
+                stage = stage.model_copy(update={"workdir": posixpath.join(stage.workdir or "/", expand(path))})
+            case "USER", [user]:
+                stage = stage.model_copy(update={"user": expand(user).partition(":")[0]})
+            case "ENTRYPOINT", words:
+                command = words if line.json else ["/bin/sh", "-c", *words]
+                stage = stage.model_copy(update={"entrypoint": tuple(command) if any(words) else ()})
+    return stage

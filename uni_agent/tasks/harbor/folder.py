@@ -1,18 +1,18 @@
-"""One task folder as one row."""
+"""Convert one Harbor task folder into a row."""
 
 from __future__ import annotations
 
+import json
 import re
 from pathlib import Path
 from typing import Any
 
 from uni_agent.errors import BadInput
-from uni_agent.files import encoding_of
 from uni_agent.sandbox.image_map import check_reference
 from uni_agent.tasks.harbor import task_toml
 from uni_agent.tasks.harbor.archive import Unsupported, check_within, pack, read_tree
-from uni_agent.tasks.harbor.dockerfile import Start, start_of
-from uni_agent.tasks.harbor.metadata import FORMAT_VERSION, SCRIPTS, Settings
+from uni_agent.tasks.harbor.dockerfile import read_startup
+from uni_agent.tasks.harbor.metadata import FORMAT_VERSION, SCRIPTS, Settings, Startup
 from uni_agent.tasks.harbor.task_toml import TaskToml
 
 NEEDED = ("task.toml", "instruction.md", "tests/test.sh")
@@ -22,7 +22,7 @@ _CANARY = re.compile(r"<!--.*canary.*-->|#.*canary.*", re.IGNORECASE)
 
 
 def convert(folder: Path, source: str, multiplier: float = 1) -> tuple[dict[str, Any], list[str]]:
-    """The row, and the keys of task.toml that have no effect on it."""
+    """Return the row, and the keys of task.toml that we ignore."""
     config = task_toml.read(_text(folder, "task.toml")) if (folder / "task.toml").is_file() else TaskToml()
     if features := config.unsupported() + _unsupported_files(folder):
         raise Unsupported(", ".join(features))
@@ -65,14 +65,14 @@ def _text(folder: Path, name: str) -> str:
         raise BadInput(f"{name} is larger than {MAX_TEXT >> 20} MiB. Shorten it.")
     data = path.read_bytes()
     try:
-        text = data.decode(encoding_of(data))
+        text = data.decode(json.detect_encoding(data))
     except UnicodeError:
         raise BadInput(f"{name} is not UTF-8 text. Save it as UTF-8.") from None
     return re.sub(r"\r\n?", "\n", text).lstrip("\ufeff").rstrip("\x1a")
 
 
 def _instruction(folder: Path) -> str:
-    """Less the comments at its top that mark the text as a benchmark's, which Harbor keeps from the agent too."""
+    """The text of instruction.md without the canary comments at its top, which Harbor removes too."""
     lines = _text(folder, "instruction.md").split("\n")
     start = next((index for index, line in enumerate(lines) if not _CANARY.fullmatch(line.strip())), len(lines))
     start = next((index for index in range(start, len(lines)) if lines[index].strip()), len(lines))
@@ -92,7 +92,7 @@ def _sandbox(config: TaskToml) -> dict[str, Any]:
 
 def _settings(folder: Path, config: TaskToml) -> Settings:
     has_dockerfile = (folder / "environment/Dockerfile").is_file()
-    start = start_of(_text(folder, "environment/Dockerfile")) if has_dockerfile else Start()
+    start = read_startup(_text(folder, "environment/Dockerfile")) if has_dockerfile else Startup()
     if "$" in start.user:
         raise Unsupported(f"a USER that the base image names ({start.user} in environment/Dockerfile)")
     return Settings(

@@ -1,4 +1,4 @@
-"""Keep the agent's hands off the reward. Its processes live on, since a task may ask for a running service."""
+"""Protect the tests and the reward from the agent, whose sandbox they share."""
 
 from __future__ import annotations
 

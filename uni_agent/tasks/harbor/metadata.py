@@ -13,7 +13,6 @@ from uni_agent.errors import BadInput
 from uni_agent.schema import Config, Count, EnvVars, Seconds, Text
 from uni_agent.tasks.base import TaskMetadata
 from uni_agent.tasks.harbor.archive import unpack
-from uni_agent.tasks.harbor.dockerfile import Start
 
 FORMAT_VERSION = 1
 SCRIPTS = {"tests": "test.sh", "solution": "solve.sh"}
@@ -40,6 +39,14 @@ class Healthcheck(Config):
     retries: Count = 3
 
 
+class Startup(Config):
+    """What the task's Dockerfile says about starting a container."""
+
+    workdir: str | None = None
+    user: str = ""
+    entrypoint: tuple[str, ...] = ()
+
+
 class Settings(Config):
     workdir: Workdir | None = None
     agent_user: User = ""
@@ -48,7 +55,7 @@ class Settings(Config):
     verifier_env: EnvVars = {}
     solution_env: EnvVars = {}
     healthcheck: Healthcheck | None = None
-    dockerfile: Start = Start()
+    dockerfile: Startup = Startup()
 
 
 def _from_json(value: Any) -> Any:

@@ -1,4 +1,4 @@
-"""Harbor's rules for the reward that tests write. One that cannot be read is a ValueError."""
+"""Read the reward that a task's tests wrote, by Harbor's rules. An unreadable reward raises ValueError."""
 
 from __future__ import annotations
 

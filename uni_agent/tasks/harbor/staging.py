@@ -1,4 +1,4 @@
-"""Our own scripts in a task's sandbox. They need only bash and coreutils."""
+"""Run our own scripts in a task's sandbox, and upload folders to it. This needs only bash and coreutils."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ async def must(sandbox: Sandbox, kind: Kind, doing: str, script: str, stdin: byt
 
 
 async def upload(sandbox: Sandbox, kind: Kind, packed: str, folder: str, owner: str, script: str = "") -> Tree:
-    """Lay a packed folder over `folder` in one round trip, and make `script` in it executable."""
+    """Unpack a packed folder into `folder` in one round trip, and make `script` in it executable."""
     tree = await asyncio.to_thread(unpack, packed)
     lines = [f"mkdir -p -- {quote(folder)}", f"cd -- {quote(folder)}", *_writes(tree)]
     lines += [f"chown -h -- {quote(owner)} {quote(f'./{name}')}" for name in tree if owner]

@@ -18,9 +18,8 @@ from uni_agent.schema import KeyProblem
 from uni_agent.tasks.base import Grade, Task, TaskOptions
 from uni_agent.tasks.harbor import reward
 from uni_agent.tasks.harbor.archive import Tree, unpack
-from uni_agent.tasks.harbor.dockerfile import Start
 from uni_agent.tasks.harbor.guard import LOGS, Guard
-from uni_agent.tasks.harbor.metadata import HarborMetadata, Healthcheck, fill, hide_granted
+from uni_agent.tasks.harbor.metadata import HarborMetadata, Healthcheck, Startup, fill, hide_granted
 from uni_agent.tasks.harbor.staging import as_root, must, upload
 
 LOG_FOLDERS = f"/logs/agent /logs/artifacts {LOGS}"
@@ -71,13 +70,13 @@ class HarborTask(Task[HarborMetadata]):
     def _unbuilt(self, spec: SandboxSpec) -> bool:
         return bool(self.metadata.build) and not load_provider(spec.provider).can_build
 
-    def _start(self, spec: SandboxSpec) -> Start:
-        """What we must do of the Dockerfile. An image brings its own working folder."""
+    def _start(self, spec: SandboxSpec) -> Startup:
+        """The Dockerfile's settings that we must apply ourselves. A built image has its working folder already."""
         start = self._settings.dockerfile
-        return Start(workdir=start.workdir) if self._unbuilt(spec) else start.model_copy(update={"workdir": None})
+        return Startup(workdir=start.workdir) if self._unbuilt(spec) else start.model_copy(update={"workdir": None})
 
     def _users(self, spec: SandboxSpec) -> list[str]:
-        """Of the agent, the tests and the image, with "" for root."""
+        """The users of the agent, the tests and the image, with "" for root."""
         named = (self._settings.agent_user, self._settings.verifier_user, "")
         users = [user or self._start(spec).user for user in named]
         return ["" if user in ("root", "0") else user for user in users]

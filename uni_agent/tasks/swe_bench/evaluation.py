@@ -49,11 +49,11 @@ class Evaluation:
 async def evaluate(
     sandbox: Sandbox, row: SweBenchMetadata, parts: Sequence[diffs.Section], timeout: float
 ) -> Evaluation:
-    seal = f" {os.urandom(8).hex()}"
-    folder = await _set_up(sandbox, row, encode(eval_script(row, seal)), b"".join(part.text for part in parts))
+    nonce = f" {os.urandom(8).hex()}"
+    folder = await _set_up(sandbox, row, encode(eval_script(row, nonce)), b"".join(part.text for part in parts))
     if parts:
         await _apply(sandbox, parts)
-    log = EvalLog(PARSERS[row.log_parser or parser_of(row.repo)](), row.FAIL_TO_PASS, row.PASS_TO_PASS, seal)
+    log = EvalLog(PARSERS[row.log_parser or parser_of(row.repo)](), row.FAIL_TO_PASS, row.PASS_TO_PASS, nonce)
     output = HeadTail(OUTPUT_LIMIT)
 
     def read(data: bytes) -> None:

@@ -33,10 +33,10 @@ class Verdict:
 
 
 class EvalLog:
-    """`seal` follows each marker in the script. A patch cannot know it, so a marker quoted from one means nothing."""
+    """Parses a test log. The script prints a random `nonce` after each marker, so a patch cannot fake a marker."""
 
     def __init__(
-        self, parser: Parser, fail_to_pass: Sequence[str], pass_to_pass: Sequence[str], seal: str = ""
+        self, parser: Parser, fail_to_pass: Sequence[str], pass_to_pass: Sequence[str], nonce: str = ""
     ) -> None:
         self.statuses: dict[str, str] = {}
         self.failed_commands: list[str] = []  # those before the tests
@@ -47,7 +47,7 @@ class EvalLog:
         self._fail_to_pass, self._pass_to_pass = fail_to_pass, pass_to_pass
         self._wanted = {*fail_to_pass, *pass_to_pass}
         self._prefixes = tuple(filter(_is_truncated, self._wanted))
-        self._seal = seal
+        self._nonce = nonce
         self._rest = b""
         self._size = 0
         self._names_size = 0
@@ -61,11 +61,11 @@ class EvalLog:
 
     def _read(self, text: str) -> None:
         if not self.started:
-            before, found, text = text.partition(START + self._seal)
-            self.failed_commands += re.findall(re.escape(COMMAND_FAILED + self._seal) + ": (.+)", before)
+            before, found, text = text.partition(START + self._nonce)
+            self.failed_commands += re.findall(re.escape(COMMAND_FAILED + self._nonce) + ": (.+)", before)
             self.started = bool(found)
         if self.started and not self.ended:
-            tests, found, text = text.partition(END + self._seal)
+            tests, found, text = text.partition(END + self._nonce)
             self.ended = bool(found)
             if self._size <= FLOOD:
                 self._parse(tests.removesuffix("\n").split("\n"))

@@ -73,12 +73,12 @@ class SweBenchMetadata(TaskMetadata):
     def _can_be_tested(self) -> Self:
         if self.eval_script:
             return self
-        mend = "Mend it, or give the row an eval_script."
+        hint = "Correct it, or give the row an eval_script."
         if self.repo not in SPECS:
-            raise ValueError(f"unknown repo '{self.repo}'. {mend} {choices(self.repo, SPECS)}")
+            raise ValueError(f"unknown repo '{self.repo}'. {hint} {choices(self.repo, SPECS)}")
         if self.version not in SPECS[self.repo]:
             known = ", ".join(SPECS[self.repo])
-            raise ValueError(f"unknown version '{self.version}' of {self.repo}. {mend} Known: {known}.")
+            raise ValueError(f"unknown version '{self.version}' of {self.repo}. {hint} Known: {known}.")
         if not self.test_patch:
-            raise ValueError(f"test_patch is empty, so it names no test file to run. {mend}")
+            raise ValueError(f"test_patch is empty, so it names no test file to run. {hint}")
         return self

@@ -31,6 +31,8 @@ Your change is judged by tests that you cannot see, so changing tests or their s
 {{}}
 </issue>"""
 
+# The `datasets` library knows more layouts, but it adds 125 MB to an install (with pandas and numpy), takes 0.8 s to
+# import and needs pyarrow 24. These patterns cover the layouts that the hub itself writes.
 _TEST_SPLIT = ["test.parquet", "test-*.parquet", "*/test.parquet", "*/test-*.parquet", "test/*.parquet"]
 _FILE_SUFFIXES = (".parquet", ".jsonl", ".json")
 
@@ -96,7 +98,7 @@ def _files(source: str) -> list[Path]:
 
 
 def _download(name: str) -> Path:
-    """A data set's test split, from the cache if the hub cannot be reached."""
+    """Download a data set's test split, or find it in the cache if the hub cannot be reached."""
     from huggingface_hub import snapshot_download
     from huggingface_hub.errors import RepositoryNotFoundError
 

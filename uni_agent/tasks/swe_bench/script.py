@@ -35,7 +35,7 @@ def reset_tests(row: SweBenchMetadata) -> list[str]:
 
 
 def own_script(row: SweBenchMetadata) -> str:
-    """It finds `test_patch` in the file `test.patch` beside it."""
+    """The script for a row that has no `eval_script`. It expects `test_patch` in the file `test.patch` beside it."""
     spec = SPECS[row.repo][row.version]
     lines = [
         *ACTIVATE,
@@ -52,14 +52,14 @@ def own_script(row: SweBenchMetadata) -> str:
     return "\n".join(lines) + "\n"
 
 
-def eval_script(row: SweBenchMetadata, seal: str) -> str:
-    """The script to run. It also prints each command that fails, the tests' exit status, and `seal` after markers."""
+def eval_script(row: SweBenchMetadata, nonce: str) -> str:
+    """The script to run. It also prints each command that fails, the tests' exit status, and `nonce` after markers."""
     script = row.eval_script or own_script(row)
     for marker in (START, END):
-        script = (marker + seal).join(script.rsplit(marker, 1))
+        script = (marker + nonce).join(script.rsplit(marker, 1))
     lines = script.split("\n")
-    last = next(index for index, line in enumerate(lines) if END + seal in line)
-    if START + seal not in lines[last]:
+    last = next(index for index, line in enumerate(lines) if END + nonce in line)
+    if START + nonce not in lines[last]:
         lines[last] = f'test_status=$?\n{lines[last]}\necho "{EXIT_CODE}: $test_status"'
-    report = f'{{ echo "{COMMAND_FAILED}{seal}: ${{BASH_COMMAND:0:200}}"; }} 2>/dev/null'
+    report = f'{{ echo "{COMMAND_FAILED}{nonce}: ${{BASH_COMMAND:0:200}}"; }} 2>/dev/null'
     return "\n".join([f"trap '{report}' ERR", "set -uxo pipefail", *lines])

@@ -59,7 +59,7 @@ new_files | xargs -0r sh -c 'stat --printf "%s %n\0" "$@"; :' sh
 _DIFF = "diff-index --cached --patch --binary --no-renames --ignore-submodules"
 _ADD = "use_own_git; git update-index --add --remove --replace -z --stdin\n"
 _AS_BINARY = "use_own_git; xargs -0 git --literal-pathspecs -c diff.own.binary=true "
-_MEND = r"find . ! -type l ! -readable -exec chmod u+rX {} \; , \( -type p -o -type s \) -delete || :"
+_MAKE_READABLE = r"find . ! -type l ! -readable -exec chmod u+rX {} \; , \( -type p -o -type s \) -delete || :"
 
 
 async def mark_start(sandbox: Sandbox) -> str:
@@ -92,14 +92,15 @@ async def _as_utf8(sandbox: Sandbox, start: str, patch: bytes) -> bytes:
 
 
 def choose(sizes: dict[bytes, int]) -> tuple[list[bytes], int]:
-    """The new files to take, and how many did not fit. A Python environment or a crowd of files is not the fix."""
+    """The new files to take, and how many did not fit. Small files in small folders come first; environments never."""
     marks = (b"/pyvenv.cfg", b"/conda-meta/history")
     environments = tuple(name[: 1 - len(mark)] for name in sizes for mark in marks if name.endswith(mark))
     names = [name for name in sizes if not name.startswith(environments)]
-    crowd = Counter(name.partition(b"/")[0] for name in names)
+    folder_sizes = Counter(name.partition(b"/")[0] for name in names)
     kept: list[bytes] = []
     room = NEW_BYTES_LIMIT
-    for name in sorted(names, key=lambda name: (sizes[name] > 1 << 20, crowd[name.partition(b"/")[0]], sizes[name])):
+    names.sort(key=lambda name: (sizes[name] > 1 << 20, folder_sizes[name.partition(b"/")[0]], sizes[name]))
+    for name in names:
         if sizes[name] <= room and len(kept) < NEW_FILES_LIMIT:
             kept.append(name)
             room -= sizes[name]
@@ -107,9 +108,9 @@ def choose(sizes: dict[bytes, int]) -> tuple[list[bytes], int]:
 
 
 async def _step(sandbox: Sandbox, script: str, stdin: bytes = b"") -> bytes:
-    """A background job may change a file under git, and git cannot read every file: mend that and try again."""
-    for mend in ("", _MEND, _MEND):
-        done = await git.run(sandbox, f"{mend}\nrm -f $own/git/index.lock\n{script}", stdin, PATCH_LIMIT)
+    """Run a git script, with retries: a background job may change a file meanwhile, or a file may be unreadable."""
+    for repair in ("", _MAKE_READABLE, _MAKE_READABLE):
+        done = await git.run(sandbox, f"{repair}\nrm -f $own/git/index.lock\n{script}", stdin, PATCH_LIMIT)
         if done.cut:
             raise Wrecked("patch_too_large", f"the patch is larger than {PATCH_LIMIT >> 20} MiB")
         if done.ok:

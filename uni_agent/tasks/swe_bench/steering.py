@@ -1,4 +1,4 @@
-"""Which parts of the agent's patch are graded."""
+"""Choose which files of the agent's patch are graded. A steering file is one that changes how the tests run."""
 
 from __future__ import annotations
 
