@@ -23,6 +23,7 @@ class Kind(StrEnum):
     MODEL_NOT_FOUND = "model_not_found"
     MODEL_REQUEST = "model_request"
     OUTAGE = "outage"
+    PAUSE_TIMEOUT = "pause_timeout"
     SANDBOX_START = "sandbox_start"
     SANDBOX_DIED = "sandbox_died"
     SANDBOX_AUTH = "sandbox_auth"
@@ -54,6 +55,7 @@ POLICY: dict[Kind, Policy] = {
     Kind.MODEL_NOT_FOUND: Policy(run_wide=True, mend="Check --model, and the path in --base-url (often /v1)."),
     Kind.MODEL_REQUEST: Policy(run_wide=True, mend="Check --model and the agent.model values of the task config."),
     Kind.OUTAGE: Policy(halts=True, mend="Bring the endpoint back, or raise --outage-timeout."),
+    Kind.PAUSE_TIMEOUT: Policy(mend="Leave `paused()` sooner, or raise pause_timeout."),
     Kind.SANDBOX_START: Policy(retry=True),
     Kind.SANDBOX_DIED: Policy(retry=True),
     Kind.SANDBOX_AUTH: Policy(run_wide=True, mend="Check the sandbox provider's credentials."),

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import gc
 import resource
+from collections.abc import Iterator
 
 from uni_agent.errors import BadInput
 
@@ -12,7 +13,21 @@ FILES_PER_ROLLOUT = 9  # two logs, a connection, the sandbox's two, and two chan
 FILES_SPARE = 128
 
 
-def raise_file_limit(concurrency: int) -> None:
+_rollouts: list[int] = []  # the concurrency of each service in this process
+
+
+@contextlib.contextmanager
+def room_for_files(concurrency: int) -> Iterator[None]:
+    """Raise the limit on open files for this many more rollouts at once, or raise BadInput."""
+    _rollouts.append(concurrency)
+    try:
+        _raise_file_limit(sum(_rollouts))
+        yield
+    finally:
+        _rollouts.remove(concurrency)
+
+
+def _raise_file_limit(concurrency: int) -> None:
     needed = FILES_PER_ROLLOUT * concurrency + FILES_SPARE
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     if hard != resource.RLIM_INFINITY and hard < needed:

@@ -13,7 +13,7 @@ from tests.support.cluster import offline
 from tests.support.engine import Reply, ScriptedEngine, assert_exact, by_turn
 from tests.support.qwen import call_text, checkpoint, load_tokenizer
 from tests.support.runs import Workspace, command_row
-from uni_agent.batch.api import make_backend
+from uni_agent.batch.job import Job
 
 TOUCH = "Touching it. " + call_text("qwen3_coder", "shell", command="touch done")
 SOLVE = by_turn([TOUCH, call_text("qwen3_coder", "submit")])
@@ -161,7 +161,7 @@ async def test_an_engine_that_is_not_there_is_bad_input(tmp_path):
 )
 def test_flags_that_do_not_go_together(options, said):
     with pytest.raises(uni_agent.BadInput, match=said):
-        make_backend({"data_path": "d", "task_config": "c", **options})
+        Job.of({"data_path": "d", "task_config": "c", **options})
 
 
 @pytest.mark.parametrize(

@@ -3,17 +3,16 @@ import json
 import pytest
 
 from tests.support.runs import Workspace
-from uni_agent.batch.api import make_backend
-from uni_agent.batch.launch import open_plan
+from uni_agent.batch.job import Job
 from uni_agent.batch.manifest import check_resumable
 from uni_agent.errors import BadInput
 from uni_agent.results.journal import Run
 
 
 def planned(space, **given):
-    backend = make_backend({"data_path": space.data, "task_config": space.config, **given})
-    with open_plan(backend, "salt") as plan:
-        return plan, backend.about(plan)
+    job = Job.of({"data_path": space.data, "task_config": space.config, **given})
+    with job.plan(job.service()) as plan:
+        return plan, job.about(plan)
 
 
 def test_secrets_in_the_config_are_not_stored(tmp_path):

@@ -11,7 +11,8 @@ import pytest
 import uni_agent
 from tests.support.parts import ROOT, harbor_python
 from tests.support.runs import SUBMIT, Workspace, command_row, processes_naming, replay, wait_for
-from uni_agent.batch.progress import Progress
+from uni_agent.batch.events import Planned
+from uni_agent.cli.progress import Progress
 from uni_agent.results.record import Outcome
 from uni_agent.scripted import Call, ScriptedModel, Turn
 
@@ -76,7 +77,8 @@ async def test_the_live_bar_loses_no_word_on_a_narrow_terminal(monkeypatch, caps
     monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
     for name, value in {"COLUMNS": "40", "TERM": "xterm"}.items():
         monkeypatch.setenv(name, value)
-    progress, drawn = Progress(500, Counter({Outcome.RESOLVED: 250})), asyncio.Event()
+    progress, drawn = Progress(600), asyncio.Event()
+    progress.on_event(Planned(500, Counter({Outcome.RESOLVED: 250})))
     progress.note = lambda: drawn.set() or "(the endpoint is down)"
     showing = asyncio.create_task(progress.show())
     await drawn.wait()

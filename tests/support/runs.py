@@ -10,9 +10,11 @@ from pathlib import Path
 import yaml
 
 from tests.support.parts import ROOT, UNI_AGENT, program
-from uni_agent.batch.options import ENVIRONMENT
+from uni_agent.batch.options import RunOptions
 from uni_agent.scripted import Call, Turn
+from uni_agent.service.options import flags_of
 
+ENVIRONMENT = {name: flag.env for name, flag in flags_of(RunOptions).items() if flag.env}
 SUBMIT = Turn(calls=[Call(name="submit")])
 
 

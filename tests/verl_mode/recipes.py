@@ -8,10 +8,10 @@ from dataclasses import dataclass
 from tests.support.parts import ROOT
 from tests.swe_bench.kit import small_row
 from uni_agent.agents import AgentConfig
-from uni_agent.batch.options import parse_options
 from uni_agent.cli import flags, run_verl
 from uni_agent.config import Resolver, RunEndpoint, TaskConfigFile
 from uni_agent.framework.options import VerlOptions
+from uni_agent.service.options import parse_options
 from uni_agent.tasks.swe_bench.preprocess import convert
 
 

@@ -6,9 +6,9 @@ import sys
 
 import pytest
 
+from tests.support.runs import ENVIRONMENT
 from tests.verl_mode.recipes import options_of, recipes
 from uni_agent import BadInput
-from uni_agent.batch.options import ENVIRONMENT
 from uni_agent.framework import resources
 from uni_agent.framework.options import check_installed
 from uni_agent.framework.verl_config import context_length
@@ -70,7 +70,7 @@ def test_a_missing_extra_is_named(monkeypatch):
 
 
 def test_the_checks_load_neither_verl_nor_ray():
-    code = "import sys, uni_agent.framework.backend; print({'ray', 'verl', 'torch'} & set(sys.modules))"
+    code = "import sys, uni_agent.framework.job; print({'ray', 'verl', 'torch'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
 
 

@@ -66,6 +66,10 @@ class Agent(ABC, Generic[Settings]):
         """The sandbox that this agent needs, given the task's. Raise BadInput if that cannot serve."""
         return spec
 
+    def is_direct(self, spec: SandboxSpec) -> bool:
+        """Whether it calls the model from inside the sandbox, and not through `episode.model`."""
+        return False
+
     async def prepare(self, sandbox: Sandbox) -> None:
         """Put into the sandbox what the agent needs. This is before its clock starts."""
 

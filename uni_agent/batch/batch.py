@@ -1,20 +1,22 @@
-"""The batch layer: rows times n through the core, each outcome into the journal, until done or stopped."""
+"""Submits the planned rollouts that have no verdict yet, and keeps the journal, until all are done or it stops."""
 
 from __future__ import annotations
 
 import asyncio
+import contextlib
+import dataclasses
 from collections import Counter
 from collections.abc import Iterator
 
-from uni_agent.batch.backend import Submitter
+from uni_agent.batch.job import Submit
 from uni_agent.batch.options import RunOptions
 from uni_agent.batch.plan import Plan
-from uni_agent.batch.progress import Progress
 from uni_agent.errors import BadInput, Fault, Kind, as_fault
 from uni_agent.results import layout
 from uni_agent.results.journal import Journal
-from uni_agent.results.record import Record
-from uni_agent.service.item import Item, Result, SavedWork
+from uni_agent.results.saved_work import SavedWork, awaiting_grade
+from uni_agent.service.events import Event, Finished
+from uni_agent.service.item import Item, Result
 
 SYNC_INTERVAL = 2
 
@@ -25,11 +27,11 @@ class EarlyStop:
     def __init__(self, count: int, n: int) -> None:
         self._size = min(count, max(5, 2 * n + 1))  # rollouts of three rows at least, so that no one row stops a run
         self._faults: list[Fault] = []
-        self._hope = False
+        self._has_worked = False
 
     def reason(self, position: int, result: Result) -> str | None:
-        self._hope |= not result.fault or result.record.steps > 0
-        if self._hope or not result.fault or position >= self._size:
+        self._has_worked |= not result.fault or result.record.steps > 0
+        if self._has_worked or not result.fault or position >= self._size:
             return None
         self._faults.append(fault := result.fault)
         if len(self._faults) < self._size or not all(each.kind is fault.kind for each in self._faults):
@@ -40,17 +42,18 @@ class EarlyStop:
 
 
 class Batch:
-    def __init__(self, options: RunOptions, plan: Plan, journal: Journal) -> None:
+    def __init__(self, options: RunOptions, plan: Plan, journal: Journal, resumed: bool) -> None:
         self._options = options
         self._plan = plan
         self._journal = journal
+        self._resumed = resumed
         self._records = journal.run.records
-        verdicts = Counter(record.outcome for record in self._records.values() if record.has_verdict)
-        self.progress = Progress(len(plan.rows) * options.n, verdicts)
-        self.todo = self.progress.total - verdicts.total()
+        self.earlier = Counter(record.outcome for record in self._records.values() if record.has_verdict)
+        self.total = len(plan.rows) * options.n
+        self.todo = self.total - self.earlier.total()
         self.stopped: str | None = None
-        self._first = EarlyStop(self.todo, options.n)
-        self._had_verdicts = bool(verdicts)
+        self._early_stop = EarlyStop(self.todo, options.n)
+        self._unsynced = False
         self._workers: list[asyncio.Task[None]] = []
 
     def stop(self, reason: str) -> None:
@@ -60,13 +63,13 @@ class Batch:
             for worker in self._workers:
                 worker.cancel()
 
-    async def run(self, submitter: Submitter) -> None:
+    async def run(self, submit: Submit) -> None:
         if self.stopped:
             return
         items = self._numbered(self._items())
         count = min(self._options.concurrency, self.todo)
-        self._workers = [asyncio.create_task(self._work(submitter, items)) for _ in range(count)]
-        chores = [asyncio.create_task(self.progress.show()), asyncio.create_task(self._keep_synced())]
+        self._workers = [asyncio.create_task(self._work(submit, items)) for _ in range(count)]
+        syncing = asyncio.create_task(self._keep_synced())
         try:
             done, _ = await asyncio.wait(self._workers, return_when=asyncio.FIRST_EXCEPTION)
             for worker in done:
@@ -78,47 +81,47 @@ class Batch:
             raise
         finally:
             await asyncio.gather(*self._workers, return_exceptions=True)
-            for chore in chores:
-                chore.cancel()
-            await asyncio.gather(*chores, return_exceptions=True)
+            syncing.cancel()
+            await asyncio.gather(syncing, return_exceptions=True)
 
-    async def _work(self, submitter: Submitter, items: Iterator[tuple[int | None, Item]]) -> None:
-        for position, item in items:
-            self.progress.running += 1
-            try:
-                result = await submitter.submit(item)
-            finally:
-                self.progress.running -= 1
-            if result.fault and result.fault.policy.halts:
-                self.stop(f"{result.fault}. {result.fault.policy.mend}")
-            else:
-                self._keep(result.record)
-                if position is not None and (reason := self._first.reason(position, result)):
-                    self.stop(reason)
-            if self.stopped:
-                return
-
-    def _keep(self, record: Record) -> None:
-        self.progress.counts[record.outcome] += 1
+    def on_event(self, event: Event) -> None:
+        """Write each outcome to the journal. A rollout whose fault stops the whole run stays pending."""
+        if not isinstance(event, Finished):
+            return
+        if event.fault and event.fault.policy.halts:
+            self.stop(f"{event.fault}. {event.fault.policy.mend}")
+            return
         try:
-            self._journal.append({"type": "record", **record.to_json()})
+            self._unsynced = True
+            self._journal.append({"type": "record", **event.record.to_json()})
         except OSError as error:
             fault = as_fault(error)
             self.stop(f"cannot write the journal: {fault}. {fault.policy.mend}")
 
+    async def _work(self, submit: Submit, items: Iterator[tuple[int | None, Item]]) -> None:
+        for position, item in items:
+            try:
+                result = await submit(item)
+            except BadInput as problem:  # such as a provider that only a later row uses
+                return self.stop(str(problem))
+            if position is not None and (reason := self._early_stop.reason(position, result)):
+                self.stop(reason)
+            if self.stopped:
+                break
+        return None
+
     async def _keep_synced(self) -> None:
-        synced = 0
         while True:
             await asyncio.sleep(SYNC_INTERVAL)
-            if synced != self.progress.counts.total():
-                synced = self.progress.counts.total()
+            if self._unsynced:
+                self._unsynced = False
                 await asyncio.to_thread(self._journal.sync)
 
     def _numbered(self, items: Iterator[Item]) -> Iterator[tuple[int | None, Item]]:
-        """Rollouts that failed before, in a run that otherwise worked, say nothing about the rest: no number."""
+        """Number the rollouts for the early stop, but not those that failed before in a run that otherwise worked."""
         position = 0
         for item in items:
-            if item.earlier_attempts and self._had_verdicts:
+            if item.earlier and self.earlier:
                 yield None, item
             else:
                 yield position, item
@@ -133,16 +136,16 @@ class Batch:
                     before = self._records.get((uid, index))
                     if not before or not before.has_verdict:
                         log_id = layout.log_id(options.run_id, uid, index)
-                        attempts = before.attempts if before else 0
-                        yield Item(config, uid, index, log_id, log_dir, attempts, self._saved_work(before))
+                        yield self._with_saved_work(Item(config, uid, index, log_id, log_dir, earlier=before))
         except BadInput as error:
             self.stop(str(error))
 
-    def _saved_work(self, before: Record | None) -> SavedWork | None:
-        """An agent whose grading failed does not get a second go."""
-        if not before or before.error_kind != Kind.GRADING_FAILED or not (log_dir := self._options.log_folder):
-            return None
-        try:
-            return SavedWork(before, (log_dir / before.log_id / layout.PATCH).read_bytes())
-        except OSError:
-            return None
+    def _with_saved_work(self, item: Item) -> Item:
+        """An agent whose grading failed, or was cut off, does not get a second go."""
+        if not self._resumed or not item.folder:
+            return item
+        saved = awaiting_grade(item.folder)
+        if not saved and item.earlier and item.earlier.error_kind == Kind.GRADING_FAILED:
+            with contextlib.suppress(OSError):
+                saved = SavedWork.read(item.folder, item.earlier)
+        return dataclasses.replace(item, saved=saved)

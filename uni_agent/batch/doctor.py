@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import dataclasses
+import os
 import time
 from collections.abc import Callable, Coroutine
 from typing import Any
@@ -13,18 +14,15 @@ import aiohttp
 import orjson
 
 from uni_agent.agents.chat import Chat
-from uni_agent.batch.backend import Backend
-from uni_agent.batch.launch import open_plan
-from uni_agent.batch.plan import Plan
+from uni_agent.batch.job import Job
 from uni_agent.config import RolloutConfig
 from uni_agent.errors import BadInput, Fault, Kind, Wrecked, as_fault
 from uni_agent.model import Endpoint, ModelLink, ModelPool
 from uni_agent.model.client import read_body
-from uni_agent.results import layout
-from uni_agent.results.journal import Run
 from uni_agent.sandbox import FileError, Sandbox, SandboxSpec, load_provider
 from uni_agent.sandbox.shell import Shell
 from uni_agent.service.item import SessionSource
+from uni_agent.service.service import Service
 
 MODEL_TIMEOUT = 300
 SANDBOX_LIFETIME = 1800
@@ -37,16 +35,17 @@ GATEWAY_PARSER = "Check that --tool-parser fits the model"
 
 
 class Doctor:
-    def __init__(self, backend: Backend, say: Callable[[str], None]) -> None:
-        self._backend = backend
+    def __init__(self, job: Job, say: Callable[[str], None]) -> None:
+        job.options = job.options.model_copy(update={"workers": 0, "log_dir": ""})  # all here, and with no files
+        self._job = job
         self._say = say
         self._status = 0
 
     async def examine(self) -> int:
         """The exit status: 2 for what the run would refuse, 1 for what would fail its rollouts."""
-        run = Run(layout.check_run_id(self._backend.options.run_id))
-        with open_plan(self._backend, run.salt) as plan:
-            self._say(f"ok      input: {len(plan.rows) * self._backend.options.n} rollouts planned")
+        service = self._job.service(os.urandom(8).hex())
+        with self._job.plan(service) as plan:
+            self._say(f"ok      input: {len(plan.rows) * self._job.options.n} rollouts planned")
         ready = {name: await self._step(f"provider {name}", _preflight(spec)) for name, spec in plan.sandboxes.items()}
         asked, by_gateway = [], []
         for task, row in plan.first.items():
@@ -61,20 +60,18 @@ class Doctor:
                 else:
                     by_gateway.append(row)
         if by_gateway:
-            await self._examine_engine(plan, by_gateway)
-        self._say("Not ready: mend what failed." if self._status else "Ready.")
+            await self._examine_engine(service, by_gateway)
+        self._say("Not ready: fix what failed." if self._status else "Ready.")
         return self._status
 
-    async def _examine_engine(self, plan: Plan, rows: list[RolloutConfig]) -> None:
+    async def _examine_engine(self, service: Service, rows: list[RolloutConfig]) -> None:
         async with contextlib.AsyncExitStack() as stack:
-            sessions: SessionSource | None = None
 
             async def start() -> str:
-                nonlocal sessions
-                sessions = await stack.enter_async_context(self._backend.sessions(plan))
+                await stack.enter_async_context(service.running(1))
                 return "it loads the checkpoint's template, and reaches an engine"
 
-            if await self._step("gateway", start()) and sessions:
+            if await self._step("gateway", start()) and (sessions := service.sessions):
                 for row in rows:
                     await self._step(f"engine for {row.task_name}", _try_session(row, sessions))
 
@@ -111,7 +108,7 @@ async def _try_sandbox(row: RolloutConfig) -> str:
 
 
 async def _try_session(row: RolloutConfig, sessions: SessionSource) -> str:
-    session = await sessions.open(row, ModelPool())
+    session = await sessions.open(row, {})
     try:
         return await _try_endpoint(row, session.endpoint, GATEWAY_PARSER)
     finally:

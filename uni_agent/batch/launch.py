@@ -4,19 +4,18 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import logging
 import os
 import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from uni_agent import files
-from uni_agent.batch.backend import Backend
 from uni_agent.batch.batch import Batch
+from uni_agent.batch.events import Planned
+from uni_agent.batch.job import Job
 from uni_agent.batch.manifest import check_resumable
 from uni_agent.batch.plan import Plan
-from uni_agent.batch.progress import say
-from uni_agent.config import Resolver
 from uni_agent.errors import BadInput
 from uni_agent.results import layout
 from uni_agent.results.claim import Claim
@@ -24,54 +23,59 @@ from uni_agent.results.default_folder import check_not_left_behind
 from uni_agent.results.journal import Journal, Run, read_run
 from uni_agent.results.record import FORMAT_VERSION
 from uni_agent.results.result import build_result, write_result
+from uni_agent.service.events import Event, Publish
 
-
-@contextlib.contextmanager
-def open_plan(backend: Backend, salt: str) -> Iterator[Plan]:
-    options = backend.options
-    config = backend.task_config()
-    label = layout.run_label(options.log_folder, options.run_id, salt)
-    resolver = Resolver(config, backend.endpoint(), label=label, outage_timeout=options.outage_timeout)
-    with files.open_input(options.data_path) as data:
-        yield Plan(data, options, resolver)
+log = logging.getLogger("uni_agent")
 
 
 class Launch:
-    def __init__(self, backend: Backend) -> None:
-        self._backend = backend
-        self._options = backend.options
+    def __init__(self, job: Job, on_event: Publish | None = None) -> None:
+        self._job = job
+        self._options = job.options
+        self._on_event = on_event
         self._batch: Batch | None = None
         self.result: dict[str, Any] | None = None  # set also when `run` is cancelled, once rollouts have started
 
     async def run(self) -> dict[str, Any]:
-        options = self._options
+        options, job = self._options, self._job
         layout.check_run_id(options.run_id)
         check_not_left_behind(options.log_folder, options.run_id)
         run = self._catch_up(Run(options.run_id))
-        with open_plan(self._backend, salt := run.salt) as plan, self._claim():
+        service = job.service(salt := run.salt, self._consume)
+        with job.plan(service) as plan, self._claim():
             self._check_result_path()
-            log_dir, about = options.log_folder, self._backend.about(plan)
-            path = layout.journal_path(log_dir, options.run_id) if log_dir else None
+            about = job.about(plan)
             self._catch_up(run).salt = salt  # another launch may have come and gone before the claim
             if resumed := bool(run.rows):
                 check_resumable(run, about["manifest"], plan, options.n)
             todo = len(plan.rows) * options.n - sum(record.has_verdict for record in run.records.values())
             async with contextlib.AsyncExitStack() as stack:
                 if todo:
-                    opened = self._backend.open(plan, min(options.concurrency, todo), resumed)
-                    submitter = await stack.enter_async_context(opened)
-                journal = stack.enter_context(contextlib.closing(self._start_journal(run, path, plan, about)))
-                batch = self._batch = Batch(options, plan, journal)
-                batch.progress.note = self._backend.note
-                planned = f"{todo} rollout{'s' * (todo != 1)}"
-                doing = f"resumed, {todo} of {batch.progress.total} rollouts left" if resumed else planned
-                say(f"Run {options.run_id}: {doing}{f'; logs in {log_dir}' if log_dir else ''}")
+                    submit = await stack.enter_async_context(job.running(service, plan, todo))
+                    await service.remove_leftovers(plan.sandboxes.values() if resumed else ())
+                journal = stack.enter_context(contextlib.closing(self._start_journal(run, plan, about)))
+                batch = self._batch = Batch(options, plan, journal, resumed)
+                doing = (
+                    f"resumed, {todo} of {batch.total} rollouts left"
+                    if resumed
+                    else f"{todo} rollout{'s' * (todo != 1)}"
+                )
+                log.info(
+                    "Run %s: %s%s", options.run_id, doing, f"; logs in {options.log_folder}" if options.log_dir else ""
+                )
                 try:
                     if todo:
-                        await batch.run(submitter)
+                        service.publish(Planned(batch.total, batch.earlier.copy()))
+                        await batch.run(submit)
                 finally:
                     result = self._finish(journal, batch.stopped)
         return result
+
+    def _consume(self, event: Event) -> None:
+        if self._batch:
+            self._batch.on_event(event)
+        if self._on_event:
+            self._on_event(event)
 
     def _catch_up(self, run: Run) -> Run:
         """Add what the journal holds by now, if there is one."""
@@ -109,10 +113,12 @@ class Launch:
         if path.is_dir() or not (special or (path.parent.is_dir() and os.access(path.parent, os.W_OK))):
             raise BadInput(f"--result-path {path} cannot be written. Name a file in a folder that you can write.")
         for given in (self._options.data_path, self._options.task_config):
-            if path.exists() and path.samefile(Path(given).expanduser()):
+            if given and path.exists() and path.samefile(Path(given).expanduser()):
                 raise BadInput(f"--result-path {path} is an input of this run. Name another file.")
 
-    def _start_journal(self, run: Run, path: Path | None, plan: Plan, about: dict[str, Any]) -> Journal:
+    def _start_journal(self, run: Run, plan: Plan, about: dict[str, Any]) -> Journal:
+        log_dir = self._options.log_folder
+        path = layout.journal_path(log_dir, run.run_id) if log_dir else None
         start = {"type": "start", "format_version": FORMAT_VERSION, "time": time.time(), "n": self._options.n}
         try:
             journal = Journal(run, path)

@@ -3,18 +3,15 @@
 from __future__ import annotations
 
 import contextlib
-import hashlib
 import os
 import platform
 import re
-import sys
 from collections.abc import Iterator
+from importlib import metadata
 from typing import Any
 
 import orjson
 
-from uni_agent import files
-from uni_agent.batch.options import RunOptions
 from uni_agent.batch.plan import Plan
 from uni_agent.config import RolloutConfig
 from uni_agent.errors import BadInput
@@ -26,32 +23,20 @@ SECRET = re.compile(
 )
 URL_LOGIN = re.compile(r"(?<=://)[^/\s]+(?=@)")  # as in the address of a private package index
 HIDDEN = "[hidden]"
-MAX_TEMPLATE = 16 << 20
 FREE_TO_CHANGE = ("base_url", "api_key", "max_retries", "request_timeout")  # of agent.model
 LIBRARIES = ("aiohttp", "pyarrow", "pydantic", "ray", "tokenizers", "modal", "verl", "transformers", "vllm", "sglang")
 
 
 def build_manifest(plan: Plan, model: str | None) -> dict[str, Any]:
-    entries = plan.resolver.config.entries
+    entries, path = plan.resolver.config.entries, plan.options.data_path
     return {
         "config": {name: _public(entries[name]) for name in plan.first},
         "resolved": {name: _resolved(config) for name, config in plan.first.items()},
         "model": model,
-        **_gateway(plan.options),
-        "data_file": os.path.abspath(os.path.expanduser(plan.options.data_path)),
+        "data_file": path and os.path.abspath(os.path.expanduser(path)),
         "data_sha256": plan.data_sha256,
         "versions": {"uni-agent": __version__, "python": platform.python_version(), **_library_versions()},
     }
-
-
-def _gateway(options: RunOptions) -> dict[str, Any]:
-    """The flags of a run through gateways that decide what the model is shown, and how its replies are read."""
-    given = {name: getattr(options, name, None) for name in ("tool_parser", "max_model_len")}
-    if path := getattr(options, "chat_template", None):
-        with files.open_input(path) as file:
-            given["chat_template_sha256"] = hashlib.sha256(file.read(MAX_TEMPLATE)).hexdigest()
-    given = {name: value for name, value in given.items() if value}
-    return {"gateway": given} if given else {}
 
 
 def _resolved(config: RolloutConfig) -> Any:
@@ -88,15 +73,11 @@ def _public(value: Any, parent: str = "") -> Any:
 
 
 def _library_versions() -> dict[str, str]:
-    """From the names of the installed folders: importlib.metadata would add a tenth of a second to each launch."""
     found: dict[str, str] = {}
-    for folder in sys.path:
-        with contextlib.suppress(OSError):
-            for entry in os.listdir(folder or "."):
-                name, _, version = entry.removesuffix(".dist-info").partition("-")
-                if entry.endswith(".dist-info") and name.lower() in LIBRARIES:
-                    found.setdefault(name.lower(), version)
-    return dict(sorted(found.items()))
+    for name in sorted(LIBRARIES):
+        with contextlib.suppress(metadata.PackageNotFoundError):
+            found[name] = metadata.version(name)
+    return found
 
 
 def check_resumable(run: Run, manifest: dict[str, Any], plan: Plan, n: int) -> None:
@@ -104,7 +85,8 @@ def check_resumable(run: Run, manifest: dict[str, Any], plan: Plan, n: int) -> N
     before, now = run.about["manifest"], orjson.loads(orjson.dumps(manifest))
     changes = []
     if before["data_sha256"] != now["data_sha256"]:
-        changes.append(f"the data has changed (it was {run.about['data_path']}, sha256 {before['data_sha256'][:12]})")
+        was = run.about["data_path"] or "a list of rows"
+        changes.append(f"the data has changed (it was {was}, sha256 {before['data_sha256'][:12]})")
     elif dropped := {row.uid for row in run.rows} - {row.uid for row in plan.rows}:
         changes.append(f"--limit or --instance-ids leaves out {len(dropped)} of its rows, such as '{min(dropped)}'")
     changes += _differences("the regraded run", before.get("regraded_from"), now.get("regraded_from"))

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import difflib
-import os
 from collections import Counter
 from collections.abc import Iterator
-from typing import Any, BinaryIO
+from typing import Any
 
-from uni_agent import files
 from uni_agent.batch.options import RunOptions
+from uni_agent.batch.rows import Rows
 from uni_agent.config import Resolver, RolloutConfig
 from uni_agent.config.rows import TASK, dig
 from uni_agent.errors import BadInput
@@ -20,7 +19,7 @@ from uni_agent.sandbox import SandboxSpec
 class Plan:
     """Making one validates every selected row."""
 
-    def __init__(self, data: BinaryIO, options: RunOptions, resolver: Resolver) -> None:
+    def __init__(self, data: Rows, options: RunOptions, resolver: Resolver) -> None:
         self._data = data
         self.options = options
         self.resolver = resolver
@@ -33,14 +32,11 @@ class Plan:
             self.sandboxes.setdefault(config.sandbox.provider, config.sandbox)
             self.first.setdefault(config.task_name, config)
         if not self.rows:
-            raise BadInput(f"{options.data_path} has no rows. Check that it is the right file.")
-        self.data_sha256 = files.sha256_of(data)
-        self._stamp = _stamp(data)
+            raise BadInput(f"{data.name} has no rows. Check that it is the right file.")
+        self.data_sha256 = data.sha256()
 
     def configs(self, uids: set[str]) -> Iterator[tuple[str, RolloutConfig]]:
         for uid, place, row in self._select():
-            if _stamp(self._data) != self._stamp:
-                raise BadInput(f"{self.options.data_path} was changed while the run read it")
             if uid in uids:
                 yield uid, self.resolver.resolve(row, place)
 
@@ -48,18 +44,18 @@ class Plan:
         """Each selected row after its uid and its place."""
         options, seen, taken = self.options, Counter[str](), 0
         wanted = set(options.instance_ids)
-        for place, row in files.records_in(self._data, options.data_path):
+        for place, row in self._data:
             name = self._instance_id(row)
             seen[name] += 1
             if (not wanted or name in wanted) and taken != options.limit:
                 taken += 1
-                yield _uid(name, seen), f"{options.data_path}, {place}", row
+                yield _uid(name, seen), f"{self._data.name}, {place}", row
             if taken == options.limit and wanted <= seen.keys():
                 return
         if unknown := sorted(wanted - seen.keys()):
             near = difflib.get_close_matches(unknown[0], seen, n=1)
-            mend = f"Did you mean '{near[0]}'?" if near else "Check the spelling."
-            raise BadInput(f"--instance-ids: {options.data_path} has no row '{unknown[0]}'. {mend}")
+            fix = f"Did you mean '{near[0]}'?" if near else "Check the spelling."
+            raise BadInput(f"--instance-ids: {self._data.name} has no row '{unknown[0]}'. {fix}")
 
     def _instance_id(self, row: dict[str, Any]) -> str:
         task = dig(row, *TASK.split("."))
@@ -73,8 +69,3 @@ def _uid(name: str, seen: Counter[str]) -> str:
     """A repeated name gets "#2" and so on. Doubling a name's own "#" keeps the two kinds apart."""
     own = name.replace("#", "##")
     return own if seen[name] == 1 else f"{own}#{seen[name]}"
-
-
-def _stamp(file: BinaryIO) -> tuple[int, int]:
-    status = os.fstat(file.fileno())
-    return status.st_size, status.st_mtime_ns

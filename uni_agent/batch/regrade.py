@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import shutil
 from collections.abc import AsyncIterator
 from pathlib import Path
@@ -11,20 +12,27 @@ from typing import Any
 
 import orjson
 
-from uni_agent.batch.backend import Backend, Submitter
+from uni_agent.batch.job import Job, Submit
 from uni_agent.batch.manifest import HIDDEN
-from uni_agent.batch.options import RunOptions, parse_options
+from uni_agent.batch.options import RunOptions
 from uni_agent.batch.plan import Plan
 from uni_agent.config import RunEndpoint, TaskConfigFile
 from uni_agent.errors import BadInput, Fault, Kind
 from uni_agent.results import layout
 from uni_agent.results.default_folder import check_not_left_behind, default_log_dir
-from uni_agent.results.journal import Run, read_run
-from uni_agent.service.attempt import set_error
-from uni_agent.service.item import Item, Result, SavedWork
+from uni_agent.results.journal import read_run
+from uni_agent.results.saved_work import SavedWork
+from uni_agent.service.events import Finished
+from uni_agent.service.item import Item, Result
+from uni_agent.service.mode import Endpoints
+from uni_agent.service.options import parse_options
+from uni_agent.service.service import Service
+
+# The files that belong to the old grading. The new run's folder gets a copy of all others.
+NOT_COPIED = (layout.RECORD, layout.GRADE, layout.TEST_OUTPUT, layout.TASK_LOG, layout.FRAMEWORK_LOG, layout.ATTEMPTS)
 
 
-class RegradeBackend(Backend):
+class RegradeJob(Job):
     """Data and config are the old run's unless given."""
 
     def __init__(self, run_id: str, new_run_id: str | None, given: dict[str, Any]) -> None:
@@ -38,6 +46,8 @@ class RegradeBackend(Backend):
             raise BadInput(f"run '{run_id}' never started, so it has no patches.")
         if new_run_id == run_id:
             raise BadInput("--new-run-id must differ from --run-id: the old run stays as it is.")
+        if not old.about["manifest"]["data_file"] and "data_path" not in given:
+            raise BadInput(f"run '{run_id}' was given its rows as a list. Save them to a file, and give --data-path.")
         self._own_config = "task_config" in given
         inherited = {
             "data_path": old.about["manifest"]["data_file"],
@@ -47,20 +57,17 @@ class RegradeBackend(Backend):
             "n": old.n,
             "run_id": new_run_id or f"{run_id[:50]}-regrade-{layout.new_run_id()}",
         }
-        super().__init__(parse_options(RunOptions, {**inherited, **given}))
+        options = parse_options(RunOptions, {**inherited, **given})
+        config = None if self._own_config else self._stored_config(options)
+        super().__init__(options, Endpoints(RunEndpoint(by_session=True)), task_config=config)
 
-    def task_config(self) -> TaskConfigFile:
-        if self._own_config:
-            return super().task_config()
+    def _stored_config(self, options: RunOptions) -> TaskConfigFile:
         entries = self._old.about["manifest"]["config"]
         needed = [entry.get(key) for entry in entries.values() for key in ("sandbox", "metadata")]
         if HIDDEN.encode() in orjson.dumps(needed):
             raise BadInput(f"run '{self._old.run_id}' did not store the secrets in its config. Give --task-config.")
         name = f"the task config of run '{self._old.run_id}'"
-        return TaskConfigFile.of(list(entries.values()), name, self.options.set)
-
-    def endpoint(self) -> RunEndpoint:
-        return RunEndpoint(by_session=True)
+        return TaskConfigFile.of(list(entries.values()), name, options.set)
 
     def about(self, plan: Plan) -> dict[str, Any]:
         for name, config in plan.first.items():
@@ -73,40 +80,39 @@ class RegradeBackend(Backend):
         return about | {key: old[key] for key in kept}
 
     @contextlib.asynccontextmanager
-    async def open(self, plan: Plan, concurrency: int, resumed: bool) -> AsyncIterator[Submitter]:
-        async with super().open(plan, concurrency, resumed) as runner:
-            yield _Regrader(self._old, self._log_dir, runner)
+    async def running(self, service: Service, plan: Plan, rollouts: int) -> AsyncIterator[Submit]:
+        async with super().running(service, plan, rollouts):
+            yield functools.partial(self._regrade, service)
 
+    async def _regrade(self, service: Service, item: Item) -> Result:
+        work = self._old_work(item)
+        if isinstance(work, SavedWork):
+            return await service.submit(dataclasses.replace(item, saved=work))
+        service.publish(Finished(work.record, work.fault, **item.identity))
+        return work
 
-@dataclasses.dataclass(frozen=True)
-class _Regrader:
-    old: Run
-    log_dir: Path
-    runner: Submitter
-
-    async def submit(self, item: Item) -> Result:
-        before, record = self.old.records.get((item.uid, item.rollout_index)), item.new_record(1)
-        try:
-            if not before or not (before.has_verdict or before.error_kind == Kind.GRADING_FAILED):
-                why = f"the agent did not finish in run '{self.old.run_id}' (resume that run first)"
-                raise Fault(Kind.NOT_REGRADABLE, f"{why}: {before.error}" if before else why)
-            source = self.log_dir / layout.log_id(self.old.run_id, item.uid, item.rollout_index)
-            if before.has_verdict and not (source / layout.PATCH).exists() and before.flags and not before.reward:
-                return Result(dataclasses.replace(before, log_id=item.log_id))  # it wrecked its work, and left no patch
-            patch = self._copy(source, item)
-        except Fault as fault:
-            set_error(record, fault)
-            return Result(record, fault)
-        return await self.runner.submit(dataclasses.replace(item, saved=SavedWork(before, patch)))
-
-    def _copy(self, source: Path, item: Item) -> bytes:
+    def _old_work(self, item: Item) -> SavedWork | Result:
+        """What the old run's agent left to grade, or the result if there is nothing."""
         assert item.folder
+        before = self._old.records.get((item.uid, item.rollout_index))
+        if not before or not (before.has_verdict or before.error_kind == Kind.GRADING_FAILED):
+            why = f"the agent did not finish in run '{self._old.run_id}' (resume that run first)"
+            return _not_regradable(item, f"{why}: {before.error}" if before else why)
+        source = self._log_dir / layout.log_id(self._old.run_id, item.uid, item.rollout_index)
+        if before.has_verdict and not (source / layout.PATCH).exists() and before.flags and not before.reward:
+            return Result(dataclasses.replace(before, log_id=item.log_id))  # it wrecked its work, and left no patch
         try:
-            patch = (source / layout.PATCH).read_bytes()
+            work = SavedWork.read(source, before)
             item.folder.mkdir(exist_ok=True)
-            for name in (layout.PATCH, layout.TRAJECTORY, layout.TOKENS):
-                if (source / name).exists():
-                    shutil.copyfile(source / name, item.folder / name)
+            for path in source.iterdir():
+                if path.name not in NOT_COPIED and path.is_file():
+                    shutil.copyfile(path, item.folder / path.name)
         except OSError as error:
-            raise Fault(Kind.NOT_REGRADABLE, f"{error.filename}: {error.strerror}") from None
-        return patch
+            return _not_regradable(item, f"{error.filename}: {error.strerror}")
+        return work
+
+
+def _not_regradable(item: Item, why: str) -> Result:
+    record, fault = item.new_record(1), Fault(Kind.NOT_REGRADABLE, why)
+    record.set_error(fault)
+    return Result(record, fault)

@@ -12,6 +12,8 @@ import sys
 import tempfile
 from pathlib import Path
 
+from uni_agent.batch.job import Job
+from uni_agent.batch.options import RunOptions
 from uni_agent.cli import flags
 from uni_agent.errors import BadInput
 
@@ -19,16 +21,13 @@ CONTAINER = ["sandbox.provider=docker", "sandbox.image=python:3.12"]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    flags.add_endpoint_flags(parser)
-    parser.add_argument("--log-dir", metavar="DIR", help="folder for the journal and logs [UNI_AGENT_LOG_DIR]")
-    parser.add_argument("--result-path", metavar="FILE", help="write the result JSON here")
-    parser.add_argument("--run-id", metavar="ID", help="names the run")
-    parser.add_argument("--set", action="append", metavar="KEY=VALUE", help="override a value of the task config")
+    flags.add_flags(
+        parser, RunOptions, only=("base_url", "model", "api_key", "log_dir", "result_path", "run_id", "set")
+    )
 
 
 def main(args: argparse.Namespace) -> int:
     from uni_agent import demo
-    from uni_agent.batch.api import make_backend
     from uni_agent.cli.drive import drive
     from uni_agent.scripted import ScriptedModel
 
@@ -45,11 +44,11 @@ def main(args: argparse.Namespace) -> int:
             )
             model = stack.enter_context(ScriptedModel(demo.script()))
             given |= {"base_url": model.base_url, "model": "scripted", "api_key": ""}
-        backend = make_backend({**given, "data_path": rows, "task_config": demo.CONFIG, "workers": 0})
-        status = drive(backend, args.argv, list_rollouts=True)
-    if log_dir := backend.options.log_folder:
+        job = Job.of({**given, "data_path": rows, "task_config": demo.CONFIG, "workers": 0})
+        status = drive(job, args.argv, list_rollouts=True)
+    if log_dir := job.options.log_folder:
         program = "uni-agent" if shutil.which("uni-agent") else str(Path(sys.executable).with_name("uni-agent"))
-        view = [program, "view", "--log-dir", str(log_dir), "--run-id", backend.options.run_id]
+        view = [program, "view", "--log-dir", str(log_dir), "--run-id", job.options.run_id]
         print(f"\nOpen this run in your browser:\n  {shlex.join(view)}")
     return status
 

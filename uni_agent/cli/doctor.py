@@ -15,10 +15,11 @@ def main(args: argparse.Namespace) -> int:
     import asyncio
     import signal
 
-    from uni_agent.batch.api import make_backend
     from uni_agent.batch.doctor import Doctor
+    from uni_agent.batch.job import Job
+    from uni_agent.cli.progress import log_to_terminal
 
-    doctor = Doctor(make_backend(flags.given(args)), lambda line: text.show([line]))
+    doctor = Doctor(Job.of(flags.given(args)), lambda line: text.show([line]))
 
     async def examine() -> int:
         """SIGTERM stops its sandbox, as Ctrl-C does."""
@@ -27,6 +28,7 @@ def main(args: argparse.Namespace) -> int:
         return await task
 
     try:
-        return asyncio.run(examine())
+        with log_to_terminal():
+            return asyncio.run(examine())
     except asyncio.CancelledError:
         return 130

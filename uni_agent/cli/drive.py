@@ -10,18 +10,19 @@ import signal
 import sys
 from collections.abc import Sequence
 
-from uni_agent.batch.api import new_loop
-from uni_agent.batch.backend import Backend
+from uni_agent.batch.blocking import new_loop
+from uni_agent.batch.job import Job
 from uni_agent.batch.launch import Launch
 from uni_agent.batch.manifest import SECRET
-from uni_agent.batch.progress import say
+from uni_agent.cli.progress import Progress, log_to_terminal, say
 from uni_agent.results.result import printable, summary
 
 
-def drive(backend: Backend, argv: Sequence[str], *, id_flag: str = "--run-id", list_rollouts: bool = False) -> int:
-    launch, options = Launch(backend), backend.options
-    with asyncio.Runner(loop_factory=new_loop) as runner:
-        interrupted = runner.run(_until_done_or_signalled(launch))
+def drive(job: Job, argv: Sequence[str], *, id_flag: str = "--run-id", list_rollouts: bool = False) -> int:
+    options, progress = job.options, Progress(job.options.outage_timeout)
+    launch = Launch(job, progress.on_event)
+    with log_to_terminal(), asyncio.Runner(loop_factory=new_loop) as runner:
+        interrupted = runner.run(_until_done_or_signalled(launch, progress))
     if not (result := launch.result):
         return 130
     for rollout in result["rollouts"] if list_rollouts else ():
@@ -38,8 +39,8 @@ def drive(backend: Backend, argv: Sequence[str], *, id_flag: str = "--run-id", l
     return 130 if interrupted else int(bool(unfinished))
 
 
-async def _until_done_or_signalled(launch: Launch) -> bool:
-    task = asyncio.create_task(launch.run())
+async def _until_done_or_signalled(launch: Launch, progress: Progress) -> bool:
+    task, showing = asyncio.create_task(launch.run()), asyncio.create_task(progress.show())
 
     def interrupt() -> None:
         if task.cancelling():
@@ -53,6 +54,7 @@ async def _until_done_or_signalled(launch: Launch) -> bool:
             asyncio.get_running_loop().add_signal_handler(number, interrupt)
     with contextlib.suppress(asyncio.CancelledError):
         await task
+    showing.cancel()
     return task.cancelled()
 
 

@@ -1,50 +1,34 @@
-"""The flags that the commands which run rollouts share. Values are checked by `RunOptions`."""
+"""Command-line flags, made from the fields of an options class. The class checks their values."""
 
 from __future__ import annotations
 
 import argparse
 import re
-from collections.abc import Callable
+from collections.abc import Collection
 from typing import Any
 
+from pydantic import BaseModel
 
-def add_batch_flags(parser: argparse.ArgumentParser, *limit_aliases: str) -> None:
-    add = parser.add_argument
-    add("--data-path", metavar="FILE", help="rows, as parquet or JSON Lines [DATA_PATH]")
-    add("--task-config", metavar="FILE", help="the task config, as YAML")
-    add("--set", action="append", metavar="KEY=VALUE", help="override a YAML value in every entry; may be repeated")
-    add("--limit", *limit_aliases, metavar="N", help="run the first N rows only")
-    add("--instance-ids", nargs="+", action="extend", metavar="ID", help="run these rows only; commas also separate")
-    add("--n", metavar="N", help="rollouts for each row (1)")
-    add("--concurrency", metavar="N", help="most rollouts in flight, over all workers (128) [GLOBAL_CONCURRENCY]")
-    add("--workers", metavar="N", help="Ray actors; unset and outside a Ray job, no Ray [NUM_WORKERS]")
-    add("--attempts", metavar="N", help="most attempts for a rollout that meets infrastructure faults (3)")
-    add("--outage-timeout", metavar="S", help="how long to wait for an endpoint that goes away (600)")
-    add("--log-dir", metavar="DIR", help="folder for the journal and logs; '' for no files [UNI_AGENT_LOG_DIR]")
-    add("--run-id", metavar="ID", help="names the run; the same id and --log-dir resume it")
-    add("--result-path", metavar="FILE", help="write the result JSON here")
+from uni_agent.service.options import GatewayOptions, flag_name, flags_of
 
 
-def add_endpoint_flags(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument
-    add("--base-url", metavar="URL", help="the model API, such as http://localhost:8000/v1 [BASE_URL]")
-    add("--model", metavar="NAME", help="the model's name at that API [MODEL]")
-    add("--api-key", metavar="KEY", help="prefer the variable, which no process list shows [API_KEY]")
-
-
-def add_gateway_flags(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument_group("in place of --base-url: through gateways, which keep exact tokens").add_argument
-    add("--model-path", metavar="M", help="the checkpoint: a Hugging Face id or a folder")
-    add("--engine", metavar="NAME", help="vllm (the default), sglang, cpu or module:Class")
-    add("--engine-url", action="append", metavar="URL", help="an engine server's root; once for each replica")
-    add_tool_parser_flag(add)
-    add("--gateway-count", metavar="N", help="gateway processes (one for each 64 rollouts in flight, at most 4)")
-    add("--max-model-len", metavar="N", help="the context length, if it is to be less than the engine's")
-    add("--chat-template", metavar="FILE", help="a Jinja template to use in place of the checkpoint's")
-
-
-def add_tool_parser_flag(add: Callable[..., object]) -> None:
-    add("--tool-parser", metavar="NAME", help="qwen3_coder (the default), hermes or module:Class [TOOL_PARSER]")
+def add_flags(
+    parser: argparse.ArgumentParser, options: type[BaseModel], only: Collection[str] = (), without: Collection[str] = ()
+) -> None:
+    gateway = parser.add_argument_group("the model, through gateways that keep exact tokens")
+    for name, flag in flags_of(options).items():
+        if name in without or (only and name not in only):
+            continue
+        default = options.model_fields[name].default
+        text = (
+            flag.help
+            + (f" ({default})" if type(default) in (int, float) else "")
+            + (f" [{flag.env}]" if flag.env else "")
+        )
+        how: dict[str, Any] = {"metavar": flag.metavar} if flag.metavar else {"action": "store_true"}
+        how |= {"action": "append"} if flag.repeated else {"action": "extend", "nargs": "+"} if flag.many else {}
+        group = gateway if name in GatewayOptions.model_fields else parser
+        group.add_argument(flag_name(name), *flag.aliases, help=text, **how)
 
 
 def given(args: argparse.Namespace) -> dict[str, Any]:

@@ -48,14 +48,17 @@ def main(args: argparse.Namespace) -> int:
 
 
 def _images_of_rows(args: argparse.Namespace) -> list[str]:
-    from uni_agent import files
-    from uni_agent.batch.options import RunOptions, parse_options
+    from uni_agent.batch.options import RunOptions
     from uni_agent.batch.plan import Plan
+    from uni_agent.batch.rows import open_rows
     from uni_agent.config import Resolver, RunEndpoint, TaskConfigFile
+    from uni_agent.service.options import parse_options
     from uni_agent.tasks.base import BUILTIN
 
     given = {name: flags.given(args)[name] for name in ("data_path", "limit", "instance_ids", "set")}
-    options = parse_options(RunOptions, {**given, "task_config": args.task_config or ""})
+    options = parse_options(RunOptions, given)
+    if not options.data_path:
+        raise BadInput("--data-path: is missing. Add it, or name the images.")
     if args.task_config:
         config = TaskConfigFile.load(args.task_config, options.set)
     elif args.set:
@@ -63,7 +66,7 @@ def _images_of_rows(args: argparse.Namespace) -> list[str]:
     else:  # the docker provider accepts every row, those with a Dockerfile too
         plain = {"agent": {"name": "nop"}, "sandbox": {"provider": "docker"}}
         config = TaskConfigFile("the default for --task-config", {name: {"name": name, **plain} for name in BUILTIN})
-    with files.open_input(options.data_path) as data:
+    with open_rows(options.data_path) as data:
         plan = Plan(data, options, Resolver(config, RunEndpoint(by_session=True)))
         rows = plan.configs({row.uid for row in plan.rows})
         return [spec.image for _, row in rows for spec in (row.sandbox, row.grading_sandbox) if spec.image]

@@ -4,7 +4,10 @@ from __future__ import annotations
 
 import argparse
 
+from uni_agent.batch.options import RunOptions
+from uni_agent.batch.regrade import RegradeJob
 from uni_agent.cli import flags
+from uni_agent.cli.drive import drive
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -14,17 +17,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--new-run-id", metavar="ID", help="names the new run; the same id resumes it")
     add("--data-path", metavar="FILE", help="rows; by default the old run's file")
     add("--task-config", metavar="FILE", help="by default the config that the old run stored")
-    add("--set", action="append", metavar="KEY=VALUE", help="override a value, such as grading=official")
-    add("--concurrency", metavar="N", help="most gradings at once (128) [GLOBAL_CONCURRENCY]")
-    add("--workers", metavar="N", help="Ray actors [NUM_WORKERS]")
-    add("--attempts", metavar="N", help="most tries for a grading that meets infrastructure faults (3)")
-    add("--result-path", metavar="FILE", help="write the result JSON here")
+    flags.add_flags(parser, RunOptions, only=("set", "concurrency", "workers", "attempts", "result_path"))
 
 
 def main(args: argparse.Namespace) -> int:
-    from uni_agent.batch.regrade import RegradeBackend
-    from uni_agent.cli.drive import drive
-
     given = flags.given(args)
-    backend = RegradeBackend(given.pop("run_id"), given.pop("new_run_id"), given)
-    return drive(backend, args.argv, id_flag="--new-run-id")
+    job = RegradeJob(given.pop("run_id"), given.pop("new_run_id"), given)
+    return drive(job, args.argv, id_flag="--new-run-id")

@@ -4,17 +4,15 @@ from __future__ import annotations
 
 import argparse
 
+from uni_agent.batch.job import Job
+from uni_agent.batch.options import RunOptions
 from uni_agent.cli import flags
+from uni_agent.cli.drive import drive
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    flags.add_batch_flags(parser)
-    flags.add_endpoint_flags(parser)
-    flags.add_gateway_flags(parser)
+    flags.add_flags(parser, RunOptions)
 
 
 def main(args: argparse.Namespace) -> int:
-    from uni_agent.batch.api import make_backend
-    from uni_agent.cli.drive import drive
-
-    return drive(make_backend(flags.given(args)), args.argv)
+    return drive(Job.of(flags.given(args)), args.argv)

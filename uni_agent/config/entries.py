@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import copy
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from uni_agent.config.values import plain_value
 from uni_agent.errors import BadInput
 from uni_agent.yaml_files import MAPPINGS_OF_TEXT, TEXT_KEYS, parse_yaml, read_yaml
 
@@ -20,6 +22,15 @@ class TaskConfigFile:
     @classmethod
     def load(cls, path: str | Path, overrides: Sequence[str] = ()) -> TaskConfigFile:
         return cls.of(read_yaml(path), str(path), overrides)
+
+    @classmethod
+    def from_any(cls, given: object, overrides: Sequence[str] = ()) -> TaskConfigFile:
+        """From a path, or from the YAML's value. A TaskConfigFile is returned as it is."""
+        if isinstance(given, TaskConfigFile):
+            return given
+        if isinstance(given, str | os.PathLike):
+            return cls.load(os.fspath(given), overrides)
+        return cls.of(plain_value(given, "the task config"), "the task config", overrides)
 
     @classmethod
     def of(cls, document: Any, path: str, overrides: Sequence[str] = ()) -> TaskConfigFile:

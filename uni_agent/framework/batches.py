@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from tensordict import NonTensorData, NonTensorStack
 
 from uni_agent.config.rows import dig
+from uni_agent.config.values import plain_value
 from uni_agent.errors import BadInput
 from uni_agent.framework.transfer import Group
 
@@ -25,7 +25,7 @@ class Prompt:
         fields = self.group.fields
         task = dig(fields, "tools_kwargs", "task") or dig(fields, "extra_info", "tools_kwargs", "task")
         row = {"prompt": fields.get("raw_prompt"), "extra_info": {"tools_kwargs": {"task": task}}}
-        return dict(_plain(row), data_source=fields["data_source"])
+        return dict(plain_value(row, f"prompt {self.group.uid}"), data_source=fields["data_source"])
 
 
 def prompts_of(batch: Any) -> list[Prompt]:
@@ -51,11 +51,3 @@ def _cell(column: Any, at: int) -> Any:
     if isinstance(column, NonTensorStack):
         return column[at].data
     return column.data if isinstance(column, NonTensorData) else column[at]
-
-
-def _plain(value: Any) -> Any:
-    """Rows that went through pandas hold arrays in place of lists."""
-    value = value.tolist() if hasattr(value, "tolist") else value
-    if isinstance(value, Mapping):
-        return {key: _plain(each) for key, each in value.items()}
-    return [_plain(each) for each in value] if isinstance(value, list | tuple) else value

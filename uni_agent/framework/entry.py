@@ -5,35 +5,26 @@ from __future__ import annotations
 import asyncio
 import atexit
 import concurrent.futures
-import contextlib
-import dataclasses
 import logging
 import threading
-from collections.abc import AsyncIterator
-from pathlib import Path
 from typing import Any, Self
 
 import ray
-from omegaconf import OmegaConf
 from verl.utils.ray_utils import auto_await
 
-from uni_agent.config import Resolver, RolloutConfig, RunEndpoint, TaskConfigFile
+from uni_agent.config import RolloutConfig, TaskConfigFile
 from uni_agent.errors import BadInput
-from uni_agent.executors.ray.executor import RayExecutor
 from uni_agent.framework.batches import Prompt, prompts_of
-from uni_agent.framework.gateways import Blueprint, gateway_actors
+from uni_agent.framework.gateways import TrainerEndpoints
 from uni_agent.framework.resources import queue_exists
 from uni_agent.framework.sampling import TrainerValues
-from uni_agent.framework.settings import KEY, FrameworkSettings
+from uni_agent.framework.settings import read_settings
 from uni_agent.framework.task_runner import TaskRunner, run_task
 from uni_agent.framework.transfer import Group, Writer
-from uni_agent.limits import raise_file_limit
 from uni_agent.results import layout
-from uni_agent.schema import parse
-from uni_agent.service.attempt import LocalExecutor
-from uni_agent.service.core import Runner
-from uni_agent.service.gateways.backend import short_name
-from uni_agent.service.item import Executor, Item, Result
+from uni_agent.service.item import Item
+from uni_agent.service.mode import Mode
+from uni_agent.service.service import Service
 
 log = logging.getLogger("uni_agent.framework")
 CLOSE_TIMEOUT = 120
@@ -46,8 +37,7 @@ class AgentFrameworkRolloutAdapter:
     def __init__(
         self, config: Any, llm_client: Any, teacher_client: Any = None, reward_loop_worker_handles: Any = None
     ) -> None:
-        given = OmegaConf.select(config, KEY)
-        self._settings = parse(FrameworkSettings, OmegaConf.to_container(given, resolve=True) if given else {}, KEY)
+        self._settings = read_settings(config)
         self._config = config
         self._clients = llm_client, teacher_client, reward_loop_worker_handles
         self._work: set[asyncio.Task[None]] = set()
@@ -58,6 +48,7 @@ class AgentFrameworkRolloutAdapter:
     @auto_await  # type: ignore[untyped-decorator]
     async def create(cls, *args: Any, **kwargs: Any) -> Self:
         """Start the gateways and workers. Ray and TransferQueue must be running. May be awaited, or simply called."""
+        _show_warnings()
         adapter = cls(*args, **kwargs)
         if not ray.is_initialized() or not queue_exists():
             raise BadInput("there is no TransferQueue. Call ray.init() and transfer_queue.init() first.")
@@ -84,32 +75,13 @@ class AgentFrameworkRolloutAdapter:
             self._loop.call_soon_threadsafe(self._closing.set)
             thread.join(CLOSE_TIMEOUT)
 
-    @contextlib.asynccontextmanager
-    async def _running(self, executor: Executor) -> AsyncIterator[None]:
-        """On the caller's event loop. Within it, `_rollout` works."""
-        settings = self._settings
-        blueprint = Blueprint.of(self._config, self._clients[0])
-        async with gateway_actors(blueprint, settings.gateway_count, settings.outage_timeout) as self._sessions:
-            writer = await asyncio.to_thread(Writer, settings, self._config, *self._clients)
-            self._runners = {
-                name: TaskRunner(
-                    Runner(executor, concurrency=each.concurrency, attempts=settings.attempts),
-                    writer,
-                    each.trajectory_selection == "longest",
-                )
-                for name, each in settings.agent_runners.items()
-            }
-            yield
-
-    async def _rollout(self, runner: str, group: Group, item: Item, limits: dict[str, Any]) -> Result:
-        sessions = dataclasses.replace(self._sessions, limits=limits)
-        return await run_task(self._runners[runner], group, dataclasses.replace(item, keep_tokens=True), sessions)
-
     async def _live(self, ready: concurrent.futures.Future[None]) -> None:
         self._loop, self._closing = asyncio.get_running_loop(), asyncio.Event()
         try:
-            self._read_task_configs()
-            async with self._executor() as executor, self._running(executor):
+            async with self._make_service() as service:
+                writer = await asyncio.to_thread(Writer, self._settings, self._config, *self._clients)
+                runners = self._settings.agent_runners
+                self._runners = {name: TaskRunner(service, writer, each) for name, each in runners.items()}
                 ready.set_result(None)
                 await self._closing.wait()
                 for task in self._work:
@@ -121,26 +93,17 @@ class AgentFrameworkRolloutAdapter:
             else:
                 ready.set_exception(error)
 
-    def _read_task_configs(self) -> None:
-        settings = self._settings
-        self._log_dir = Path(settings.log_dir).expanduser().absolute() if settings.log_dir else None
-        label = layout.run_label(self._log_dir, layout.new_run_id())
-        self._resolvers = {}
-        for name, runner in settings.agent_runners.items():
-            model = runner.runner_kwargs.model_name or short_name(self._config.actor_rollout_ref.model.path)
-            self._resolvers[name] = Resolver(
-                TaskConfigFile.load(runner.runner_kwargs.task_config_path),
-                RunEndpoint(model_name=model, by_session=True),
-                label=label,
-                outage_timeout=settings.outage_timeout,
-            )
-
-    def _executor(self) -> contextlib.AbstractAsyncContextManager[Executor]:
-        settings = self._settings
-        if settings.workers != 0:
-            return RayExecutor(settings.workers, settings.concurrency, settings.outage_timeout)
-        raise_file_limit(settings.concurrency)
-        return contextlib.aclosing(LocalExecutor(settings.outage_timeout))
+    def _make_service(self) -> Service:
+        options, runners = self._settings.service_options(), self._settings.agent_runners
+        configs = {name: TaskConfigFile.load(each.runner_kwargs.task_config_path) for name, each in runners.items()}
+        mode = Mode(options, TrainerEndpoints(self._config, self._clients[0], options))
+        service = Service(next(iter(configs.values())), mode)
+        self._log_dir = options.log_folder
+        self._resolvers = {
+            name: service.resolver_for(config, runners[name].runner_kwargs.model_name)
+            for name, config in configs.items()
+        }
+        return service
 
     def _dispatch(self, batch: Any) -> concurrent.futures.Future[None]:
         if not self._thread:
@@ -181,21 +144,27 @@ class AgentFrameworkRolloutAdapter:
         n = (rollout.val_kwargs if group.validate else rollout).n if prompt.n is None else int(prompt.n)
         config = values.apply(config)
         async with asyncio.TaskGroup() as tasks:
-            items = (self._item(group, config, index) for index in range(n))
-            ended = [tasks.create_task(self._rollout(runner, group, item, values.session)) for item in items]
+            items = (self._item(group, config, index, values.session) for index in range(n))
+            ended = [tasks.create_task(run_task(self._runners[runner], group, item)) for item in items]
         for result in (task.result() for task in ended):
             if result.fault:
                 log.warning("%s ended in an error, and is left out: %s", result.record.log_id, result.fault)
-            elif result.tokens and not result.tokens["trajectories"]:
+            elif not result.work.trajectories:
                 self._warn_once("A rollout sampled no token. Is its first prompt longer than rollout.prompt_length?")
 
-    def _item(self, group: Group, config: RolloutConfig, index: int) -> Item:
+    def _item(self, group: Group, config: RolloutConfig, index: int, limits: dict[str, Any]) -> Item:
         """An instance comes again each epoch, so its folder is named by the prompt's uid too."""
         name = f"{config.instance_id[:60]}.{group.uid}"
         log_id = layout.log_id(f"{group.partition}-step{group.step}", name, index)
-        return Item(config, group.uid, index, log_id, self._log_dir)
+        return Item(config, group.uid, index, log_id, self._log_dir, session_limits=limits)
 
     def _warn_once(self, text: str) -> None:
         if text not in self._warned and len(self._warned) < MAX_WARNINGS:
             self._warned.add(text)
             log.warning(text)
+
+
+def _show_warnings() -> None:
+    """The trainer is the program here, and its user must see why a rollout was left out."""
+    if not logging.getLogger().handlers:
+        logging.basicConfig()

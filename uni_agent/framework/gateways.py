@@ -13,18 +13,23 @@ from typing import Any
 
 import ray
 
+from uni_agent.config import RunEndpoint
 from uni_agent.errors import Fault, Kind
 from uni_agent.executors.ray.fleet import START_TIMEOUT
 from uni_agent.executors.ray.remote import Remote, live_nodes
 from uni_agent.framework.engine import VerlEngine
+from uni_agent.framework.settings import DEFAULT_GATEWAYS
 from uni_agent.gateway import Gateway, Settings
+from uni_agent.service.gateways.endpoints import short_name
 from uni_agent.service.gateways.pool import GatewayPool, Running, check_model
 from uni_agent.service.gateways.process import serving
 from uni_agent.service.gateways.sessions import GatewaySessions
+from uni_agent.service.mode import Endpoints
+from uni_agent.service.options import ServiceOptions
 
 
 @dataclass(frozen=True)
-class Blueprint:
+class GatewayConfig:
     """All that a gateway is made from."""
 
     settings: Settings
@@ -32,7 +37,7 @@ class Blueprint:
     template: str | None  # verl's `custom_chat_template`, which is the text itself
 
     @classmethod
-    def of(cls, config: Any, client: Any) -> Blueprint:
+    def of(cls, config: Any, client: Any) -> GatewayConfig:
         model, rollout = config.actor_rollout_ref.model, config.actor_rollout_ref.rollout
         settings = Settings(
             model_path=model.get("tokenizer_path") or model.path,
@@ -55,26 +60,42 @@ class GatewayActor:
     def __init__(self) -> None:
         self._stack = contextlib.AsyncExitStack()
 
-    async def start(self, blueprint: Blueprint) -> str:
-        with blueprint.here() as settings:
-            return await self._stack.enter_async_context(serving(Gateway(settings, blueprint.engine)))
+    async def start(self, config: GatewayConfig) -> str:
+        with config.here() as settings:
+            return await self._stack.enter_async_context(serving(Gateway(settings, config.engine)))
 
     async def live(self) -> None:
         """The call fails when the actor dies, and never ends otherwise."""
         await asyncio.Event().wait()
 
 
+class TrainerEndpoints(Endpoints):
+    """Gateways in front of the LLM servers of a verl that is already running."""
+
+    def __init__(self, config: Any, client: Any, options: ServiceOptions) -> None:
+        path = config.actor_rollout_ref.model.path
+        super().__init__(RunEndpoint(model_name=short_name(path), by_session=True), path)
+        self._gateway = GatewayConfig.of(config, client)
+        self._options = options
+
+    @contextlib.asynccontextmanager
+    async def open(self, concurrency: int) -> AsyncIterator[GatewaySessions]:
+        count = self._options.gateway_count or DEFAULT_GATEWAYS
+        async with _gateway_actors(self._gateway, count, self._options.outage_timeout) as sessions:
+            yield sessions
+
+
 @contextlib.asynccontextmanager
-async def gateway_actors(blueprint: Blueprint, count: int, patience: float) -> AsyncIterator[GatewaySessions]:
-    with blueprint.here() as settings:
+async def _gateway_actors(config: GatewayConfig, count: int, patience: float) -> AsyncIterator[GatewaySessions]:
+    with config.here() as settings:
         text = await asyncio.to_thread(check_model, settings)
     placed = Counter[str]()
-    async with GatewayPool(settings, lambda: _launch(blueprint, placed), count, text, patience) as pool:
+    async with GatewayPool(settings, lambda: _launch(config, placed), count, text, patience) as pool:
         yield pool.sessions
 
 
 @contextlib.asynccontextmanager
-async def _launch(blueprint: Blueprint, placed: Counter[str]) -> AsyncIterator[Running]:
+async def _launch(config: GatewayConfig, placed: Counter[str]) -> AsyncIterator[Running]:
     """On the node with the fewest. A start that fails stays counted, so that the next goes elsewhere."""
     nodes = await live_nodes()
     if not nodes:
@@ -90,16 +111,16 @@ async def _launch(blueprint: Blueprint, placed: Counter[str]) -> AsyncIterator[R
         placed[node.id] -= 1
 
     try:
-        yield Running(await _start(remote, blueprint), ended)
+        yield Running(await _start(remote, config), ended)
     finally:
         await remote.close()
 
 
-async def _start(remote: Remote, blueprint: Blueprint) -> str:
+async def _start(remote: Remote, config: GatewayConfig) -> str:
     try:
         async with asyncio.timeout(START_TIMEOUT):
             await remote.load(f"{__name__}:GatewayActor")
-            return str(await remote.call("start", blueprint))
+            return str(await remote.call("start", config))
     except TimeoutError:
         late = f"no gateway started on Ray node {remote.node.address} within {START_TIMEOUT} s"
         raise Fault(Kind.WORKER_DIED, late) from None

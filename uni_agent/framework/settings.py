@@ -6,14 +6,17 @@ from typing import Any, Literal
 
 from pydantic import Field
 
-from uni_agent.batch.options import RunOptions
 from uni_agent.errors import choices
 from uni_agent.results.default_folder import default_log_dir
-from uni_agent.schema import Config, Count, KeyProblem, Seconds, Text
-from uni_agent.service.gateways.backend import MAX_GATEWAYS
+from uni_agent.schema import Config, Count, KeyProblem, Seconds, Text, parse
+from uni_agent.service.options import MAX_GATEWAYS, ServiceOptions
 
 KEY = "actor_rollout_ref.rollout.custom.agent_framework"
 DEFAULT_GATEWAYS = 4
+
+
+def _default(option: str) -> Any:
+    return ServiceOptions.model_fields[option].default
 
 
 class RunnerKwargs(Config):
@@ -32,7 +35,7 @@ class RunnerSettings(Config):
 
     @property
     def concurrency(self) -> int:
-        return self.max_concurrent_sessions or int(RunOptions.model_fields["concurrency"].default)
+        return self.max_concurrent_sessions or int(_default("concurrency"))
 
 
 class FrameworkSettings(Config):
@@ -43,12 +46,17 @@ class FrameworkSettings(Config):
     use_reward_loop_worker: bool = False
     enable_last_assistant_rollback: Any = None  # the gateway always drops a turn that was not delivered
     workers: int | None = Field(None, ge=0)
-    attempts: Count = 3
-    outage_timeout: Seconds = 600
+    attempts: Count = _default("attempts")
+    outage_timeout: Seconds = _default("outage_timeout")
 
     @property
     def concurrency(self) -> int:
         return sum(runner.concurrency for runner in self.agent_runners.values())
+
+    def service_options(self) -> ServiceOptions:
+        """The keys that a service has too mean the same there."""
+        shared = {name: getattr(self, name) for name in type(self).model_fields if name in ServiceOptions.model_fields}
+        return ServiceOptions(**shared | {"concurrency": self.concurrency, "log_dir": self.log_dir or ""})
 
     def runner_for(self, agent_name: object) -> str:
         """The only runner, or the one that a row's `agent_name` names."""
@@ -57,3 +65,11 @@ class FrameworkSettings(Config):
         if (name := str(agent_name)) not in self.agent_runners:
             raise KeyProblem("agent_name", f"must name one of the agent_runners. {choices(name, self.agent_runners)}")
         return name
+
+
+def read_settings(config: Any) -> FrameworkSettings:
+    """From the trainer's whole config."""
+    from omegaconf import OmegaConf
+
+    given = OmegaConf.select(config, KEY)
+    return parse(FrameworkSettings, OmegaConf.to_container(given, resolve=True) if given else {}, KEY)

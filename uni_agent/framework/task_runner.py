@@ -1,38 +1,41 @@
-"""One rollout, from the runner into TransferQueue, with its framework.log."""
+"""One rollout, from the service into TransferQueue, with its framework.log."""
 
 from __future__ import annotations
 
 import asyncio
 import contextlib
+import dataclasses
 import logging
-from dataclasses import dataclass
 
+from uni_agent.framework.settings import RunnerSettings
 from uni_agent.framework.transfer import Group, Writer
 from uni_agent.gateway import Trajectory
 from uni_agent.results import layout
 from uni_agent.results.recorder import log_line
-from uni_agent.service.core import Runner
-from uni_agent.service.item import Item, Result, SessionSource
+from uni_agent.service.item import Item, Result
+from uni_agent.service.service import Service
 
 log = logging.getLogger("uni_agent.framework")
 
 
-@dataclass(frozen=True)
 class TaskRunner:
-    """One of the `agent_runners`, ready to work."""
+    """One of the `agent_runners`. Several share one service, each with its own limit on rollouts in flight."""
 
-    runner: Runner
-    writer: Writer
-    longest_only: bool
+    def __init__(self, service: Service, writer: Writer, settings: RunnerSettings) -> None:
+        self.service = service
+        self.writer = writer
+        self.slots = asyncio.Semaphore(settings.concurrency)
+        self.longest_only = settings.trajectory_selection == "longest"
 
 
-async def run_task(task_runner: TaskRunner, group: Group, item: Item, sessions: SessionSource) -> Result:
+async def run_task(task_runner: TaskRunner, group: Group, item: Item) -> Result:
     """Its trajectories are written as soon as it ends, and `group` counts it. A fault is returned, not raised."""
     _note(
         item, "rollout", f"{item.rollout_index} of prompt {group.uid}, partition {group.partition}, step {group.step}"
     )
     try:
-        result = await task_runner.runner.submit(item, sessions)
+        async with task_runner.slots:
+            result = await task_runner.service.submit(dataclasses.replace(item, keep_work=True))
         _note(
             item,
             "outcome",
@@ -51,7 +54,7 @@ async def _hand_over(task_runner: TaskRunner, group: Group, item: Item, result: 
     if not record.has_verdict:
         group.failed += 1
         return _note(item, "not written", f"an error has no reward: {record.error}")
-    trajectories = _select(result.tokens["trajectories"] if result.tokens else [], task_runner.longest_only)
+    trajectories = _select(result.work.trajectories, task_runner.longest_only)
     if not trajectories:
         return _note(item, "not written", f"no token was sampled; the agent stopped with {record.stop_reason}")
     try:

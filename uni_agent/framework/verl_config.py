@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+import logging
 import os
 from collections.abc import Sequence
 from typing import Any
 
-from uni_agent.batch.progress import say
 from uni_agent.framework.options import VerlOptions
 from uni_agent.framework.settings import DEFAULT_GATEWAYS
 from uni_agent.model import ModelConfig
 
+log = logging.getLogger("uni_agent.framework")
 ADAPTER = "uni_agent.framework.entry.AgentFrameworkRolloutAdapter"
 RUNNER = "task"
 PROMPT_LENGTH = 4096  # verl wants the context in two parts; a run limits only their sum
@@ -21,7 +22,9 @@ def context_length(options: VerlOptions, models: Sequence[ModelConfig], stated: 
     """The task config's longest, within what the checkpoint states, past which verl refuses to start."""
     wanted = options.max_model_len or max(model.max_total_tokens or stated or DEFAULT_CONTEXT for model in models)
     if stated and wanted > stated:
-        say(f"warning: {options.model_path} has a context of {stated} tokens, so that is used in place of {wanted}.")
+        log.warning(
+            "%s has a context of %d tokens, so that is used in place of %d.", options.model_path, stated, wanted
+        )
     return min(wanted, stated or wanted)
 
 

@@ -28,6 +28,14 @@ ATTEMPTS = "attempts"
 JOURNAL_SUFFIX = ".journal.jsonl"
 
 
+def make_log_dir(log_dir: Path | None) -> None:
+    try:
+        if log_dir:
+            log_dir.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise BadInput(f"--log-dir {log_dir}: {error.strerror}. Give a folder that you can write.") from None
+
+
 def new_run_id() -> str:
     return f"{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(2).hex()}"
 

@@ -6,6 +6,9 @@ from dataclasses import dataclass, field, fields
 from enum import StrEnum
 from typing import Any
 
+from uni_agent.errors import Fault
+from uni_agent.usage import Usage
+
 FORMAT_VERSION = 1  # of the journal, record.json and the result JSON
 
 
@@ -45,6 +48,7 @@ class Record:
     flags: list[str] = field(default_factory=list)
     repo: str | None = None
     agent_version: str | None = None
+    usage: Usage = field(default_factory=Usage)  # over all attempts
     # The rest is of the last attempt.
     steps: int = 0
     prompt_tokens: int = 0
@@ -64,14 +68,21 @@ class Record:
     def ended_by_limit(self) -> bool:
         return self.stop_reason not in (Stop.SUBMITTED, Stop.FINISHED)
 
+    def set_error(self, fault: Fault) -> None:
+        self.outcome, self.reward, self.error_kind = Outcome.ERROR, None, fault.kind.value
+        self.error = fault.message.encode(errors="replace").decode()[:4000]
+
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> Record:
         record = cls(**{name: data[name] for name in _FIELDS if name in data})
         record.outcome = Outcome(record.outcome)
+        usage = data.get("usage")  # the first release counted only the last attempt
+        record.usage = Usage(**usage) if usage else Usage(record.prompt_tokens, 0, record.completion_tokens)
         return record
 
     def to_json(self) -> dict[str, Any]:
-        return {**{name: getattr(self, name) for name in _FIELDS}, "outcome": self.outcome.value}
+        usage = {name: getattr(self.usage, name) for name in Usage.__slots__}
+        return {**{name: getattr(self, name) for name in _FIELDS}, "outcome": self.outcome.value, "usage": usage}
 
 
 _FIELDS = tuple(each.name for each in fields(Record))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import re
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
@@ -36,6 +36,7 @@ class Recorder:
     def __init__(self, folder: Path | None, record: Record, agent: str = "", model: str | None = None) -> None:
         self.folder = folder
         self.record = record
+        self.on_step: Callable[[int], None] = lambda _number: None
         self._agent = agent
         self._model = model
         self._secrets: list[str] = []
@@ -79,6 +80,7 @@ class Recorder:
     ) -> None:
         """One reply of the model, which took `seconds`."""
         self.record.steps += 1
+        self.on_step(self.record.steps)
         self.record.prompt_tokens += prompt_tokens or 0
         self.record.completion_tokens += completion_tokens or 0
         self.add_time("model", seconds)

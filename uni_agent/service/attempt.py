@@ -8,34 +8,34 @@ import dataclasses
 import time
 import traceback
 from collections.abc import AsyncIterator
-from typing import Any
 
 import orjson
 
+from uni_agent import retries
 from uni_agent.errors import Fault, Kind, Wrecked, as_fault
 from uni_agent.model import Endpoint, ModelPool
-from uni_agent.model.supervisor import Supervisor
 from uni_agent.results import layout
 from uni_agent.results.record import FORMAT_VERSION, Outcome, Record, Stop
 from uni_agent.results.recorder import Recorder
 from uni_agent.sandbox import Sandbox, SandboxSpec
 from uni_agent.service.episode import run_episode
-from uni_agent.service.item import Attempt, Result
+from uni_agent.service.item import Attempt, Result, Work
+from uni_agent.service.supervision import AttemptSupervisor
 from uni_agent.tasks import Grade
+from uni_agent.usage import Usage
 
 
-async def run_attempt(attempt: Attempt, pool: ModelPool) -> Result:
+async def run_attempt(attempt: Attempt, pool: ModelPool, supervisor: AttemptSupervisor) -> Result:
     item, recorder, started = attempt.item, None, time.monotonic()
-    record = _first_record(attempt)
-    fault, tokens = None, None
+    record, work, fault = _first_record(attempt), Work(), None
     try:
-        pool.proven |= attempt.endpoint_proven
         await pool.wait()
         if item.folder and not item.saved:
             layout.set_aside(item.folder)
         recorder = Recorder(item.folder, record, item.config.agent.name, item.config.agent.model.model_name)
         recorder.keep_secret(item.config.agent.model.api_key)
-        tokens = await _Rollout(attempt, pool, recorder).run()
+        recorder.on_step = supervisor.stepped
+        await _Stages(attempt, pool, supervisor, recorder, work).run()
     except asyncio.CancelledError:
         if recorder:
             with contextlib.suppress(OSError):
@@ -45,7 +45,7 @@ async def run_attempt(attempt: Attempt, pool: ModelPool) -> Result:
     except Exception as error:  # noqa: BLE001 - the one place where an unknown exception gets its kind
         fault = as_fault(error)
         fault = Fault(fault.kind, recorder.redact(fault.message) if recorder else fault.message)
-        set_error(record, fault)
+        record.set_error(fault)
         if recorder:
             with contextlib.suppress(OSError):
                 recorder.log(
@@ -56,47 +56,52 @@ async def run_attempt(attempt: Attempt, pool: ModelPool) -> Result:
     if recorder:
         with contextlib.suppress(OSError):  # the journal has the record too
             recorder.log("outcome", f"{record.outcome}, reward {record.reward}, flags {record.flags}")
-            recorder.save(layout.RECORD, orjson.dumps({"format_version": FORMAT_VERSION, **record.to_json()}))
+            if not fault or not fault.policy.halts:  # else the rollout stays pending, with any work that it saved
+                _save_record(recorder)
         recorder.close()
-    return Result(record, fault, tokens if item.keep_tokens else None)
+    return Result(record, fault, work) if item.keep_work else Result(record, fault)
 
 
-def set_error(record: Record, fault: Fault) -> None:
-    record.outcome, record.reward, record.error_kind = Outcome.ERROR, None, fault.kind.value
-    record.error = fault.message.encode(errors="replace").decode()[:4000]
+def _save_record(recorder: Recorder) -> None:
+    recorder.save(layout.RECORD, orjson.dumps({"format_version": FORMAT_VERSION, **recorder.record.to_json()}))
 
 
 def _first_record(attempt: Attempt) -> Record:
+    """A new record. If only the grading is left, it keeps what the agent's attempt had counted."""
     record = attempt.item.new_record(attempt.number)
+    record.usage = attempt.usage
     if not attempt.item.saved:
         return record
     before = attempt.item.saved.record
-    seconds = {
-        **before.seconds,
-        "grading": 0,
-        "total": before.seconds.get("total", 0) - before.seconds.get("grading", 0),
-    }
+    seconds = {**before.seconds, "grading": 0}
+    seconds["total"] = before.seconds.get("total", sum(before.seconds.values())) - before.seconds.get("grading", 0)
     kept = ("stop_reason", "agent_version", "steps", "prompt_tokens", "completion_tokens")
     record.flags = before.flags[:1] if before.stop_reason == Stop.WRECKED else []  # the others come from grading
     return dataclasses.replace(record, seconds=seconds, **{name: getattr(before, name) for name in kept})
 
 
-class _Rollout:
-    def __init__(self, attempt: Attempt, pool: ModelPool, recorder: Recorder) -> None:
+class _Stages:
+    """The stages of an attempt, in order. They fill in its record and `work`."""
+
+    def __init__(
+        self, attempt: Attempt, pool: ModelPool, supervisor: AttemptSupervisor, recorder: Recorder, work: Work
+    ) -> None:
         self.attempt = attempt
         self.config = attempt.item.config
         self.pool = pool
+        self.supervisor = supervisor
         self.recorder = recorder
         self.record = recorder.record
+        self.work = work
         self.task = self.config.make_task()
         self.agent = self.config.make_agent()
-        self.tokens: dict[str, Any] | None = None
 
-    async def run(self) -> dict[str, Any] | None:
+    async def run(self) -> None:
         self.recorder.log("attempt", f"{self.record.attempts} of {self.config.instance_id}")
         if saved := self.attempt.item.saved:
-            self._conclude(await self._grade_afresh(saved.patch))
-            return None
+            self.supervisor.enter("grading")
+            return self._conclude(await self._grade_in_fresh_sandbox(saved.patch))
+        self.supervisor.enter("setup")
         grade: Grade | None = None
         async with self._sandbox(self.config.sandbox, "sandbox_start") as sandbox:
             with self.recorder.timed("setup"):
@@ -105,7 +110,9 @@ class _Rollout:
             await self._work(sandbox)
             try:
                 patch = await self._take_patch(sandbox)
-                if not self.task.graded_by_patch:
+                if self.task.graded_by_patch:
+                    _save_record(self.recorder)  # if the run stops from here on, a resume only grades the patch
+                else:
                     grade = await self._grade(sandbox, patch)
             except Wrecked as wreck:
                 grade = self._ruined(wreck)
@@ -113,8 +120,7 @@ class _Rollout:
                 if self.record.stop_reason != Stop.WRECKED or fault.policy.halts:
                     raise
                 grade = Grade(resolved=False)  # the agent took the sandbox down with it
-        self._conclude(grade or await self._grade_afresh(patch))
-        return self.tokens
+        return self._conclude(grade or await self._grade_in_fresh_sandbox(patch))
 
     @contextlib.asynccontextmanager
     async def _sandbox(self, spec: SandboxSpec, phase: str) -> AsyncIterator[Sandbox]:
@@ -126,15 +132,14 @@ class _Rollout:
 
     async def _work(self, sandbox: Sandbox) -> None:
         """Run the agent against its endpoint. After a fault, what it had done so far is still saved."""
-        sessions = self.attempt.sessions if self.agent.needs_model else None
-        session = await sessions.open(self.config, self.pool) if sessions else None
+        sessions, session = self.attempt.sessions if self.agent.needs_model else None, None
+        self.supervisor.enter("ready")
         try:
-            self.record.stop_reason = await self._run_agent(
-                sandbox, session.endpoint if session else self.config.endpoint
-            )
-            self.recorder.log("agent stopped", self.record.stop_reason)
+            session = await sessions.open(self.config, self.attempt.item.session_limits) if sessions else None
+            await self._run_agent(sandbox, session.endpoint if session else self.config.endpoint)
+            self.supervisor.enter("grading")
             if session:
-                self.tokens, session = await session.finish(self.recorder), None
+                self.work.trajectories, session = await session.finish(self.recorder), None
         except Fault:
             with contextlib.suppress(Fault, Wrecked):
                 await self._take_patch(sandbox)
@@ -143,21 +148,28 @@ class _Rollout:
             if session:
                 await session.drop()
 
-    async def _run_agent(self, sandbox: Sandbox, endpoint: Endpoint | None) -> str:
-        episode = await run_episode(
-            *(self.config, self.agent, self.task.solve, sandbox),
-            endpoint=endpoint,
-            pool=self.pool,
-            supervisor=Supervisor(),
-            recorder=self.recorder,
-        )
+    async def _run_agent(self, sandbox: Sandbox, endpoint: Endpoint | None) -> None:
+        record, work = self.record, self.work
+        try:
+            episode = await run_episode(
+                *(self.config, self.agent, self.task.solve, sandbox),
+                endpoint=endpoint,
+                pool=self.pool,
+                supervisor=self.supervisor,
+                recorder=self.recorder,
+            )
+        finally:
+            metered = self.supervisor.usage  # nothing, if the agent's calls do not pass through us
+            record.usage += metered if metered != Usage() else Usage(record.prompt_tokens, 0, record.completion_tokens)
         if episode.wreck:
             self._ruined(episode.wreck)
-        return episode.stop.value
+        record.stop_reason = episode.stop.value
+        work.messages, work.tools, work.answer = episode.messages, episode.tools, episode.answer
+        self.recorder.log("agent stopped", record.stop_reason)
 
     async def _take_patch(self, sandbox: Sandbox) -> bytes | None:
         with self.recorder.timed("grading"):
-            patch = await self.task.take_patch(sandbox)
+            patch = self.work.patch = await self.task.take_patch(sandbox)
         if patch is not None:
             self.recorder.save(layout.PATCH, patch)
             await sandbox.provider.check()  # a full disk may have kept the agent's edits from landing
@@ -170,7 +182,7 @@ class _Rollout:
                 await sandbox.provider.check()  # a failure counts only in a sound sandbox
         return grade
 
-    async def _grade_afresh(self, patch: bytes | None) -> Grade:
+    async def _grade_in_fresh_sandbox(self, patch: bytes | None) -> Grade:
         """A grading sandbox that fails costs another grading, never another go for the agent."""
         tries = 0
         while True:
@@ -187,7 +199,7 @@ class _Rollout:
                     raise Fault(Kind.GRADING_FAILED, f"grading failed: {fault}") from None
                 self.recorder.log(f"error {fault.kind}", f"{fault}; grading again")
                 self._flag("grading_retried")
-                await asyncio.sleep(0.25 * 2**tries)
+                await asyncio.sleep(retries.backoff(tries))
 
     def _ruined(self, wreck: Wrecked) -> Grade:
         self.recorder.log("wrecked", wreck.message)
@@ -206,16 +218,3 @@ class _Rollout:
         unresolved = Outcome.TIMEOUT if out_of_time else Outcome.WRONG_ANSWER
         self.record.outcome = Outcome.RESOLVED if grade.resolved else unresolved
         self.record.reward = float(grade.resolved if grade.reward is None else grade.reward)
-
-
-class LocalExecutor:
-    """Runs attempts on this event loop."""
-
-    def __init__(self, outage_timeout: float = 600) -> None:
-        self.pool = ModelPool(outage_timeout)
-
-    async def run(self, attempt: Attempt) -> Result:
-        return await run_attempt(attempt, self.pool)
-
-    async def aclose(self) -> None:
-        await self.pool.close()

@@ -1,57 +1,64 @@
-"""What passes between the core and whoever runs an attempt. All of it can be pickled."""
+"""The values that pass between the service and the process that runs an attempt. All of them can be pickled."""
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, Protocol, TypedDict
 
 from uni_agent.config import RolloutConfig
 from uni_agent.errors import Fault
-from uni_agent.model import Endpoint, ModelPool
+from uni_agent.model import Endpoint
 from uni_agent.results.record import Record
 from uni_agent.results.recorder import Recorder
+from uni_agent.results.saved_work import SavedWork
+from uni_agent.usage import Usage
 
 
-@dataclass(frozen=True)
-class SavedWork:
-    """An agent's finished work, of which only the grading is left."""
-
-    record: Record
-    patch: bytes
+class Identity(TypedDict):
+    id: str
+    instance_id: str
+    index: int
 
 
 @dataclass(frozen=True)
 class Item:
-    """One rollout, under a key that the caller chose."""
+    """One rollout, as it is submitted to the service."""
 
     config: RolloutConfig
-    uid: str
+    uid: str  # of its row
     rollout_index: int
-    log_id: str
+    log_id: str  # names its log folder, and must differ from that of every other rollout in flight
     log_dir: Path | None = None
-    earlier_attempts: int = 0  # made by earlier launches of the run
-    saved: SavedWork | None = None
-    keep_tokens: bool = False  # return the session's trajectories, besides writing them
+    earlier: Record | None = None  # how it ended in an earlier launch of the run, which was with an error
+    saved: SavedWork | None = None  # if set, no agent runs, and this is graded
+    keep_work: bool = False  # return the conversation, tokens and patch, besides writing them to the log folder
+    session_limits: Mapping[str, Any] = field(default_factory=dict)  # further SessionOptions of the gateway
 
     @property
     def folder(self) -> Path | None:
         return self.log_dir / self.log_id if self.log_dir else None
 
+    @property
+    def identity(self) -> Identity:
+        """The fields by which an event names this rollout."""
+        return {"id": self.log_id, "instance_id": self.config.instance_id, "index": self.rollout_index}
+
     def new_record(self, attempt: int) -> Record:
-        config, attempts = self.config, self.earlier_attempts + attempt
+        config, attempts = self.config, attempt + (self.earlier.attempts if self.earlier else 0)
         return Record(
             self.uid, config.instance_id, self.rollout_index, self.log_id, attempts=attempts, repo=config.repo
         )
 
 
 class Session(Protocol):
-    """One attempt's own endpoint."""
+    """A gateway session: an endpoint that serves one attempt and records its tokens."""
 
     @property
     def endpoint(self) -> Endpoint: ...
 
-    async def finish(self, recorder: Recorder) -> dict[str, Any]:
+    async def finish(self, recorder: Recorder) -> list[Any]:
         """End it, save its trajectories with the attempt's files, and return them. Called before grading."""
 
     async def drop(self) -> None:
@@ -59,9 +66,9 @@ class Session(Protocol):
 
 
 class SessionSource(Protocol):
-    """It travels with each attempt to the process that runs it."""
+    """Opens sessions. It is sent with each attempt to the process that runs it."""
 
-    async def open(self, config: RolloutConfig, pool: ModelPool) -> Session: ...
+    async def open(self, config: RolloutConfig, limits: Mapping[str, Any]) -> Session: ...
 
 
 @dataclass(frozen=True)
@@ -69,19 +76,23 @@ class Attempt:
     item: Item
     number: int  # from 1, in this launch
     grading_tries: int
-    sessions: SessionSource | None = None  # None: the config's own endpoint
-    endpoint_proven: bool = False  # it has answered in this launch, though perhaps in another process
+    sessions: SessionSource | None = None  # None: the agent calls the endpoint in its config
+    usage: Usage = field(default_factory=Usage)  # of the attempts before this one
+
+
+@dataclass
+class Work:
+    """What the agent produced."""
+
+    messages: list[dict[str, Any]] = field(default_factory=list)
+    tools: list[dict[str, Any]] = field(default_factory=list)
+    trajectories: list[Any] = field(default_factory=list)
+    patch: bytes | None = None
+    answer: str = ""
 
 
 @dataclass(frozen=True)
 class Result:
     record: Record
     fault: Fault | None = None
-    tokens: dict[str, Any] | None = field(default=None, repr=False)
-
-
-class Executor(Protocol):
-    """Where attempts run."""
-
-    async def run(self, attempt: Attempt) -> Result:
-        """A lost worker raises a Fault. When cancelled, it returns only after the sandbox has stopped."""
+    work: Work = field(default_factory=Work, repr=False)  # empty unless the item has `keep_work`

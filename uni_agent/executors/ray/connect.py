@@ -10,15 +10,14 @@ import os
 import socket
 import sys
 import threading
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterator
 from pathlib import Path
-from unittest import mock
 from urllib.parse import urlsplit
 
-from uni_agent.batch.progress import say
 from uni_agent.errors import BadInput
 from uni_agent.executors.ray import in_ray_job
 
+log = logging.getLogger("uni_agent")
 STARTS = 3
 LEAST_CPUS = 32  # only bookkeeping, but TransferQueue and verl wait in silence when theirs do not fit
 
@@ -38,51 +37,62 @@ PRIVATE = {
 
 @contextlib.asynccontextmanager
 async def connect(*, actor_logs: bool = False) -> AsyncIterator[None]:
-    """Have Ray ready inside the block. A Ray that is initialised already is used, and left, as it is.
+    """Have Ray ready inside the block. A Ray that the program has initialised itself is used, and left, as it is.
 
-    Otherwise this joins the cluster of RAY_ADDRESS or of this machine's `ray start`, or else starts a private Ray that
-    ends with the block. With `actor_logs`, what actors print is shown here.
+    Otherwise this joins the cluster of RAY_ADDRESS or of this machine's `ray start`, or else starts a private Ray.
+    Blocks that overlap share it, and it ends with the last of them. With `actor_logs`, what actors print is shown here.
     """
-    async with contextlib.AsyncExitStack() as stack:
-        for left in reversed(range(STARTS)):
-            try:
-                await stack.enter_async_context(_held(actor_logs))
-                break
-            except _NoStart:
-                if not left:
-                    raise
-                say("Ray did not start; trying again")
+    with _lock:
+        if not _connections or not _connections[-1].users:
+            _connections[:] = [_Connection(actor_logs, *_connections)]
+        connection = _connections[-1]
+        connection.users += 1
+    try:
+        await asyncio.shield(asyncio.wrap_future(connection.ready))
         yield
+    finally:
+        with _lock:
+            connection.users -= 1
+            last = not connection.users
+        if last:
+            connection.unused.set()
+            await asyncio.to_thread(connection.join, 60)
 
 
 class _NoStart(BadInput):
     """A private Ray failed. On a busy machine its parts time out waiting for each other, and another try may do."""
 
 
-@contextlib.asynccontextmanager
-async def _held(actor_logs: bool) -> AsyncIterator[None]:
-    ready: concurrent.futures.Future[None] = concurrent.futures.Future()
-    leave = threading.Event()
-    thread = threading.Thread(target=_hold, args=(ready, leave, actor_logs), name="ray", daemon=True)
-    thread.start()
-    try:
-        await asyncio.shield(asyncio.wrap_future(ready))
-        yield
-    finally:
-        leave.set()
-        await asyncio.to_thread(thread.join, 60)
-
-
-def _hold(ready: concurrent.futures.Future[None], leave: threading.Event, actor_logs: bool) -> None:
+class _Connection(threading.Thread):
     """Ray's processes die with the thread that started them, and on the main thread Ray takes over SIGTERM."""
-    with contextlib.ExitStack() as stack:
-        try:
-            _initialise(stack, actor_logs)
-        except Exception as error:  # noqa: BLE001 - raised again in the thread that waits
-            ready.set_exception(error)
-        else:
-            ready.set_result(None)
-            leave.wait()
+
+    def __init__(self, actor_logs: bool, previous: _Connection | None = None) -> None:
+        super().__init__(target=self._hold, args=(actor_logs, previous), name="ray", daemon=True)
+        self.users = 0
+        self.ready: concurrent.futures.Future[None] = concurrent.futures.Future()
+        self.unused = threading.Event()
+        self.start()
+
+    def _hold(self, actor_logs: bool, previous: _Connection | None) -> None:
+        if previous:
+            previous.join()  # it may still be shutting Ray down
+        for tries_left in reversed(range(STARTS)):
+            with contextlib.ExitStack() as stack:
+                try:
+                    _initialise(stack, actor_logs)
+                except Exception as error:  # noqa: BLE001 - raised again in the thread that waits
+                    if isinstance(error, _NoStart) and tries_left and not self.unused.is_set():
+                        log.warning("Ray did not start; trying again")
+                        continue
+                    self.ready.set_exception(error)
+                else:
+                    self.ready.set_result(None)
+                    self.unused.wait()
+                return
+
+
+_lock = threading.Lock()
+_connections: list[_Connection] = []  # the latest only. A process has one Ray, however many services it has
 
 
 def _initialise(stack: contextlib.ExitStack, actor_logs: bool) -> None:
@@ -102,12 +112,27 @@ def _initialise(stack: contextlib.ExitStack, actor_logs: bool) -> None:
             ray.init(address, **quiet)
             return
         os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
-        # With no dashboard, this server's one job is to ask the clouds' metadata addresses where it is.
-        with mock.patch("ray._private.node.Node.start_api_server", create=True):
+        with _without_api_server():
             ray.init("local", num_cpus=max(os.cpu_count() or 1, LEAST_CPUS), include_dashboard=False, **quiet)
     except Exception as error:  # noqa: BLE001 - Ray raises bare Exceptions here
         problem, doing = (BadInput, f"join Ray at {address}") if address else (_NoStart, "start Ray")
-        raise problem(f"cannot {doing}: {error}\nMend that, or run without Ray: --workers 0.") from None
+        raise problem(f"cannot {doing}: {error}\nFix that, or run without Ray: --workers 0.") from None
+
+
+@contextlib.contextmanager
+def _without_api_server() -> Iterator[None]:
+    """Keep Ray from starting its API server, whose one job with no dashboard is to ask cloud metadata addresses.
+
+    It asks even with usage statistics off, and Ray has no setting against that. If Ray renames this method, the start
+    fails here, before any such request.
+    """
+    from ray._private.node import Node
+
+    start, Node.start_api_server = Node.start_api_server, lambda *_, **__: None
+    try:
+        yield
+    finally:
+        Node.start_api_server = start
 
 
 def _address() -> str | None:

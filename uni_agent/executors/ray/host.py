@@ -29,23 +29,23 @@ class UniAgentHost:
 
     def __init__(self) -> None:
         self._folder: str | None = None
-        self._guest: Any = None
+        self._object: Any = None
 
-    async def settle(self, home: dict[str, Any]) -> list[str]:
+    async def adopt_environment(self, driver: dict[str, Any]) -> list[str]:
         """Take on the driver's environment and paths, and return the packages whose code has to be sent."""
-        os.environ.update(home["environment"])
-        folder, same = home["folder"]
+        os.environ.update(driver["environment"])
+        folder, same = driver["folder"]
         if same and identity(folder) == same:
             os.chdir(folder)
-        sys.path += [path for path in home["path"] if path not in sys.path and os.path.isdir(path)]
+        sys.path += [path for path in driver["path"] if path not in sys.path and os.path.isdir(path)]
         wanted = []
-        for name, same in home["packages"].items():
+        for name, same in driver["packages"].items():
             spec = importlib.util.find_spec(name)
             if not spec or (name == "uni_agent" and identity(spec.origin) != same):  # never another version of ours
                 wanted.append(name)
         return wanted
 
-    async def admit(self, code: dict[str, bytes], modules: list[str], target: str) -> str | None:
+    async def load(self, code: dict[str, bytes], modules: list[str], target: str) -> str | None:
         """Import `modules` and make the object `module:Class`, or return what is missing."""
         if code:
             self._folder = tempfile.mkdtemp(prefix=CODE_PREFIX)
@@ -63,13 +63,13 @@ class UniAgentHost:
             return missing_packages(error)
         except ImportError as error:
             return f"cannot import {each}: {error}. Install the same versions of its packages as the driver has."
-        self._guest = getattr(sys.modules[module], name)()
+        self._object = getattr(sys.modules[module], name)()
         return None
 
     async def call(self, method: str, *args: Any) -> Any:
-        return await getattr(self._guest, method)(*args)
+        return await getattr(self._object, method)(*args)
 
-    async def leave(self) -> None:
+    async def clean_up(self) -> None:
         if self._folder:
             with contextlib.suppress(OSError):
                 shutil.rmtree(self._folder)

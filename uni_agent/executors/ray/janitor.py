@@ -21,8 +21,8 @@ from uni_agent.sandbox.ownership import current_owner
 WAIT = 'exec 3<&0; { notes=$(cat <&3); case $notes in *.) ;; *) printf %s "$notes" | "$@" ;; esac; } &'
 
 
-def sort_of(spec: SandboxSpec) -> tuple[str, str, str]:
-    """Sandboxes of one sort are found by one call of `clean`."""
+def cleanup_key(spec: SandboxSpec) -> tuple[str, str, str]:
+    """Sandboxes with the same key are found by one call of `clean`."""
     return spec.provider, spec.label, repr(spec.options)
 
 
@@ -45,8 +45,8 @@ class Janitor:
         os.close(theirs)
 
     def watch(self, spec: SandboxSpec) -> None:
-        if sort_of(spec) not in self._known:
-            self._known.add(sort_of(spec))
+        if cleanup_key(spec) not in self._known:
+            self._known.add(cleanup_key(spec))
             self._note(
                 base64.b64encode(pickle.dumps(SandboxSpec(spec.provider, label=spec.label, options=spec.options)))
             )

@@ -18,7 +18,7 @@ PACKAGES = {
 
 
 def missing_packages(error: ModuleNotFoundError) -> str:
-    """Names all that are missing, so that one mend is enough."""
+    """Names all that are missing, so that one install is enough."""
     first = (error.name or str(error)).partition(".")[0]
     absent = {first, *(module for module in PACKAGES if not importlib.util.find_spec(module))}
     names = sorted(PACKAGES.get(module, module) for module in absent)

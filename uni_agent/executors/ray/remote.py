@@ -51,9 +51,9 @@ class Remote:
         """Make the object, `module:Class`, with no arguments. A missing dependency is BadInput."""
         modules = sorted(name for name in plugins.imported if not name.startswith("uni_agent."))
         packages = {"uni_agent", *(name.partition(".")[0] for name in modules)}
-        wanted = await self._ask("settle", _home(packages))
+        wanted = await self._ask("adopt_environment", _environment(packages))
         code = {name: data for package in wanted for name, data in _code(package).items()}
-        if problem := await self._ask("admit", code, modules, target):
+        if problem := await self._ask("load", code, modules, target):
             raise BadInput(f"on Ray node {self.node.address}: {problem}")
 
     async def call(self, method: str, *args: Any) -> Any:
@@ -63,7 +63,7 @@ class Remote:
     async def close(self) -> None:
         try:
             with contextlib.suppress(Fault, TimeoutError):
-                await asyncio.wait_for(self._ask("leave"), 2)
+                await asyncio.wait_for(self._ask("clean_up"), 2)
         finally:
             self.kill()
 
@@ -82,9 +82,9 @@ class Remote:
                 raise BadInput(f"on {where}: {error.cause}") from None
             if isinstance(error.cause, Fault):
                 raise error.cause from None
-            raise Fault(Kind.UNKNOWN, f"on {where}: {type(error.cause).__name__}: {_gist(error.cause)}") from None
+            raise Fault(Kind.UNKNOWN, f"on {where}: {type(error.cause).__name__}: {_reason(error.cause)}") from None
         except ray.exceptions.RayError as error:
-            raise Fault(Kind.WORKER_DIED, f"a worker on {where} was lost: {_gist(error)}") from None
+            raise Fault(Kind.WORKER_DIED, f"a worker on {where} was lost: {_reason(error)}") from None
 
 
 @functools.cache
@@ -93,12 +93,12 @@ def _actor_class() -> Any:
     return ray.remote(num_cpus=0, max_restarts=0, max_concurrency=10_000, enable_task_events=False)(host.UniAgentHost)
 
 
-def _gist(error: BaseException) -> str:
+def _reason(error: BaseException) -> str:
     """Ray puts the reason last, after ids or a traceback."""
     return str(error).strip().rpartition("\n")[2].strip()[:400]
 
 
-def _home(packages: set[str]) -> dict[str, Any]:
+def _environment(packages: set[str]) -> dict[str, Any]:
     installed = (sys.prefix, sys.base_prefix, site.getusersitepackages())
     paths = [os.path.abspath(path) for path in sys.path]
     return {

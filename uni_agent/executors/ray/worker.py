@@ -1,4 +1,4 @@
-"""What runs in a worker's actor. All that it has to say goes out through `news`, and so arrives in order."""
+"""What runs in a worker's actor: a local executor, which takes commands from the driver and reports back in order."""
 
 from __future__ import annotations
 
@@ -7,107 +7,130 @@ import contextlib
 import dataclasses
 import time
 from dataclasses import dataclass, field
+from typing import Any
 
 from uni_agent.errors import Fault, as_fault
+from uni_agent.executors.base import ExecutorSettings
+from uni_agent.executors.local import LocalExecutor
 from uni_agent.executors.ray.host import identity
 from uni_agent.executors.ray.janitor import Janitor, mirror_prefix, sweep
 from uni_agent.executors.ray.mirror import Changes, Mirror
-from uni_agent.limits import collect_cycles_rarely, raise_file_limit
-from uni_agent.model import ModelPool
+from uni_agent.limits import collect_cycles_rarely
+from uni_agent.log_forwarding import forward_log
 from uni_agent.model.gate import EndpointChange
-from uni_agent.sandbox import SandboxSpec, load_provider
+from uni_agent.sandbox import SandboxSpec
 from uni_agent.sandbox.ownership import current_owner
-from uni_agent.service.attempt import run_attempt
+from uni_agent.service.events import Event
 from uni_agent.service.item import Attempt, Result
 
-NEWS_INTERVAL = 1
+REPORT_INTERVAL = 1  # a report goes out at least this often, which shows that the worker is alive
+EVENT_DELAY = 0.01  # events wait this long for others, to be sent in one batch
+
+# Whether the service is paused, after how many times that has changed. Calls may arrive out of order.
+PauseState = tuple[int, bool]
 
 
 @dataclass
-class News:
-    files: list[tuple[int, Changes]] = field(default_factory=list)
-    ended: list[tuple[int, Result | Fault | None]] = field(default_factory=list)  # None: it was cancelled
-    changes: list[EndpointChange] = field(default_factory=list)
-    endpoint_down: bool = False
+class Report:
+    events: list[Event] = field(default_factory=list)
+    log: list[tuple[int, str]] = field(default_factory=list)  # level and message
+    files: list[tuple[str, Changes]] = field(default_factory=list)  # by rollout id, as is the next
+    ended: list[tuple[str, Result | Fault | None]] = field(default_factory=list)  # None: it was cancelled
 
 
 class Worker:
+    _executor: LocalExecutor
+
     def __init__(self) -> None:
-        self._tasks: dict[int, asyncio.Task[Result]] = {}
-        self._mirrors: dict[int, Mirror] = {}
-        self._urgent = asyncio.Event()
-        self._pool = ModelPool(0, self._report)
-        self._changes: list[EndpointChange] = []
+        self._tasks: dict[str, asyncio.Task[Result]] = {}
+        self._mirrors: dict[str, Mirror] = {}
+        self._report = Report()
+        self._has_news = asyncio.Event()
         self._janitor = Janitor()
+        self._pause: PauseState = 0, False
         self._next_scan = 0.0  # of the files of attempts that are still running
         collect_cycles_rarely()
+        forward_log(lambda *entry: self._report.log.append(entry))
 
-    async def prepare(self, slots: int, outage_timeout: float, sandboxes: list[SandboxSpec]) -> str:
-        """Check this node, and return the mark that this process leaves on its sandboxes."""
-        self._pool.outage_timeout = outage_timeout
-        raise_file_limit(slots)
-        for spec in sandboxes:
-            await load_provider(spec.provider).preflight(spec)
+    async def open(self, settings: ExecutorSettings) -> str:
+        """Returns the mark that this process leaves on its sandboxes."""
+        self._executor = await LocalExecutor(settings, self._publish).__aenter__()
         return current_owner()
 
-    async def start(self, key: int, attempt: Attempt, log_dir: object) -> None:
-        """`log_dir` is the identity of the driver's log folder."""
+    async def check_provider(self, spec: SandboxSpec) -> None:
+        await self._executor.check_provider(spec)
+
+    async def start(self, attempt: Attempt, log_dir: object, pause: PauseState) -> None:
+        """`log_dir` is the identity of the driver's log folder. If this node has another, the files are mirrored."""
         item = attempt.item
+        self._set_pause(pause)
         if item.log_dir and not (log_dir and identity(item.log_dir) == log_dir):
             try:
-                mirror = self._mirrors[key] = Mirror(item.log_id, mirror_prefix(current_owner()))
+                mirror = self._mirrors[item.log_id] = Mirror(item.log_id, mirror_prefix(current_owner()))
             except OSError as error:
                 raise as_fault(error) from None
             attempt = dataclasses.replace(attempt, item=dataclasses.replace(item, log_dir=mirror.log_dir))
         self._janitor.watch(item.config.sandbox)
-        self._tasks[key] = asyncio.create_task(run_attempt(attempt, self._pool))
-        self._tasks[key].add_done_callback(lambda _: self._urgent.set())
+        task = self._tasks[item.log_id] = asyncio.create_task(self._executor.run(attempt))
+        task.add_done_callback(lambda _: self._has_news.set())
 
-    async def cancel(self, key: int) -> None:
-        if (task := self._tasks.get(key)) and not task.cancelling():
+    async def pause(self, pause: PauseState) -> None:
+        """Returns once no model request is in flight."""
+        self._set_pause(pause)
+        await self._executor.pausing.drained()
+
+    async def obey(self, commands: list[tuple[str, tuple[Any, ...]]]) -> None:
+        """Call the methods that need no answer, in order."""
+        for name, arguments in commands:
+            getattr(self, f"_{name}")(*arguments)
+
+    def _set_pause(self, pause: PauseState) -> None:
+        self._pause = max(self._pause, pause)
+        self._executor.pausing.set(self._pause[1])
+
+    def _cancel(self, rollout_id: str) -> None:
+        if (task := self._tasks.get(rollout_id)) and not task.cancelling():
             task.cancel()
 
-    async def news(self) -> News:
+    def _apply_change(self, change: EndpointChange) -> None:
+        self._executor.pool.apply(change)
+
+    def _publish(self, event: Event) -> None:
+        self._report.events.append(event)
+        self._has_news.set()
+
+    async def report(self) -> Report:
+        """Wait for something to report. The driver always has one such call open."""
         with contextlib.suppress(TimeoutError):
-            await asyncio.wait_for(self._urgent.wait(), NEWS_INTERVAL)
-        self._urgent.clear()
-        news = News(changes=self._changes, endpoint_down=any(gate.down for gate in self._pool.gates.values()))
-        self._changes = []
+            await asyncio.wait_for(self._has_news.wait(), REPORT_INTERVAL)
+            await asyncio.sleep(EVENT_DELAY)
+        self._has_news.clear()
+        report, self._report = self._report, Report()
         if scan := time.monotonic() >= self._next_scan:
-            self._next_scan = time.monotonic() + NEWS_INTERVAL / 2
-        for key, task in list(self._tasks.items()):
+            self._next_scan = time.monotonic() + REPORT_INTERVAL / 2
+        for rollout_id, task in list(self._tasks.items()):
             if task.done():
-                del self._tasks[key]
-                news.ended.append((key, _ending(task)))
-            if (scan or task.done()) and (mirror := self._mirrors.get(key)):
-                news.files.append((key, mirror.changes(last=task.done())))
+                del self._tasks[rollout_id]
+                report.ended.append((rollout_id, _ending(task)))
+            if (scan or task.done()) and (mirror := self._mirrors.get(rollout_id)):
+                report.files.append((rollout_id, mirror.changes(last=task.done())))
                 if task.done():
-                    self._mirrors.pop(key).remove()
-        return news
+                    self._mirrors.pop(rollout_id).remove()
+        return report
 
-    async def hear(self, changes: list[EndpointChange]) -> None:
-        for change in changes:
-            self._pool.apply(change)
-
-    def _report(self, change: EndpointChange) -> None:
-        self._changes.append(change)
-        self._urgent.set()
-
-    async def clean(self, sandboxes: list[SandboxSpec]) -> None:
-        """Remove what earlier launches left. No worker may have a sandbox yet."""
-        for spec in sandboxes:
-            await load_provider(spec.provider).clean(spec.label, spec.options)
+    async def remove_leftovers(self, specs: list[SandboxSpec]) -> None:
+        await self._executor.remove_leftovers(specs)
 
     async def sweep(self, owner: str, sandboxes: list[SandboxSpec]) -> None:
         await sweep(owner, sandboxes)
 
     async def close(self) -> None:
-        for key in self._tasks:
-            await self.cancel(key)
+        for rollout_id in self._tasks:
+            self._cancel(rollout_id)
         await asyncio.gather(*self._tasks.values(), return_exceptions=True)
         for mirror in self._mirrors.values():
             mirror.remove()
-        await self._pool.close()
+        await self._executor.__aexit__()
         self._janitor.dismiss()
 
 

@@ -12,6 +12,7 @@ import contextlib
 import functools
 import hmac
 import itertools
+import logging
 import socket
 import time
 from collections.abc import Awaitable, Callable
@@ -21,13 +22,13 @@ from typing import Any, Self
 import orjson
 from aiohttp import web
 
-from uni_agent.batch.progress import say
 from uni_agent.errors import BadInput, Fault
 from uni_agent.gateway import Admin, SessionOptions, Settings
 from uni_agent.gateway.parsers import load_parser
 from uni_agent.gateway.settings import load_template
 from uni_agent.service.gateways.sessions import GatewaySessions
 
+log = logging.getLogger("uni_agent")
 ANSWER_TIMEOUT = 30
 RESTART_PAUSE = 1
 
@@ -48,7 +49,7 @@ def check_model(settings: Settings) -> TokenText:
     load_parser(settings.tool_parser)
     template, _ = load_template(settings)
     for warning in template.warnings:
-        say(f"warning: {warning}")
+        log.warning("%s", warning)
     return functools.cache(lambda token: template.vocabulary.decode([token]))
 
 
@@ -106,11 +107,15 @@ class GatewayPool:
             try:
                 async with self._launch() as running:
                     await self._use(number, running, started)
-                say(f"Gateway {number + 1} at {running.url} died. Starting another; its rollouts will be tried again.")
+                log.warning(
+                    "Gateway %d at %s died. Starting another; its rollouts will be tried again.",
+                    number + 1,
+                    running.url,
+                )
             except (BadInput, Fault) as problem:
                 if not started.done():
                     raise
-                say(f"Gateway {number + 1} did not start: {problem}")
+                log.warning("Gateway %d did not start: %s", number + 1, problem)
                 await asyncio.sleep(10 * RESTART_PAUSE)
             await asyncio.sleep(RESTART_PAUSE)
 

@@ -16,6 +16,7 @@ import orjson
 from uni_agent.errors import BadInput
 from uni_agent.gateway import Gateway, Settings
 from uni_agent.limits import collect_cycles_rarely, lift_file_limit
+from uni_agent.log_forwarding import forward_log
 from uni_agent.service.gateways.pool import Running
 
 STOP_TIMEOUT = 5
@@ -38,7 +39,7 @@ async def gateway_process(settings: Settings) -> AsyncIterator[Running]:
         if "url" not in answer:
             raise BadInput(answer.get("error") or f"a gateway ended with status {await process.wait()} as it started.")
         patience = STOP_TIMEOUT
-        yield Running(answer["url"], process.wait)
+        yield Running(answer["url"], lambda: _pass_on_log(process))
     finally:
         process.stdin.close()
         try:
@@ -47,6 +48,16 @@ async def gateway_process(settings: Settings) -> AsyncIterator[Running]:
             with contextlib.suppress(ProcessLookupError):
                 process.kill()
             await process.wait()
+
+
+async def _pass_on_log(process: asyncio.subprocess.Process) -> None:
+    """Log the gateway's messages in this process, until it ends."""
+    assert process.stdout
+    async for line in process.stdout:
+        if line.endswith(b"\n"):
+            level, message = orjson.loads(line)
+            logging.getLogger("uni_agent.gateway").log(level, "gateway: %s", message)
+    await process.wait()
 
 
 @contextlib.asynccontextmanager
@@ -64,6 +75,7 @@ async def _serve(settings: Settings, answers: BinaryIO) -> None:
     try:
         async with serving(Gateway(settings)) as url:
             answers.write(orjson.dumps({"url": url}) + b"\n")
+            forward_log(lambda *entry: answers.write(orjson.dumps(entry) + b"\n"))
             await asyncio.to_thread(sys.stdin.buffer.read)
     except BadInput as problem:
         answers.write(orjson.dumps({"error": str(problem)[:4000]}) + b"\n")
@@ -73,7 +85,6 @@ def _main() -> None:
     import uvloop
 
     collect_cycles_rarely()
-    logging.basicConfig(format="gateway: %(message)s")
     with open(os.dup(1), "wb", buffering=0) as answers:
         os.dup2(2, 1)  # what a library prints is no answer
         uvloop.run(_serve(Settings(**orjson.loads(sys.stdin.buffer.readline())), answers))

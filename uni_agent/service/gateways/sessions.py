@@ -14,7 +14,7 @@ from uni_agent.config import RolloutConfig
 from uni_agent.errors import Fault
 from uni_agent.gateway import Admin, Grant, SessionOptions, Trajectory
 from uni_agent.gateway.wire.fields import SAMPLING
-from uni_agent.model import Endpoint, ModelConfig, ModelPool
+from uni_agent.model import Endpoint, ModelConfig
 from uni_agent.results import layout
 from uni_agent.results.recorder import Recorder
 
@@ -35,10 +35,9 @@ class GatewaySessions:
     url: str
     admin_key: str = field(repr=False)
     timeout: float
-    limits: Mapping[str, Any] = field(default_factory=dict)  # further SessionOptions
 
-    async def open(self, config: RolloutConfig, pool: ModelPool) -> GatewaySession:
-        options = dataclasses.replace(session_options(config.agent.model), **self.limits)
+    async def open(self, config: RolloutConfig, limits: Mapping[str, Any]) -> GatewaySession:
+        options = dataclasses.replace(session_options(config.agent.model), **limits)
         async with _PoolClient(self.url, self.admin_key, self.timeout) as client:
             return GatewaySession(self, await client.create(options), config.agent.model.model_name)
 
@@ -51,12 +50,12 @@ class GatewaySession:
         # The pool's health, not this gateway's: a dead engine holds the run back, and a dead gateway costs a retry.
         self.endpoint = Endpoint(grant.base_url, grant.api_key, model_name, f"{source.url}/health", direct=True)
 
-    async def finish(self, recorder: Recorder) -> dict[str, Any]:
+    async def finish(self, recorder: Recorder) -> list[Trajectory]:
         async with Admin(self._gateway, self._source.admin_key) as gateway:
             trajectories = await gateway.finalize(self._id)
         if recorder.folder:
             await self._save(trajectories, recorder)
-        return {"format_version": FORMAT_VERSION, "trajectories": trajectories}
+        return trajectories
 
     async def drop(self) -> None:
         with contextlib.suppress(Fault):

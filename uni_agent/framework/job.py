@@ -6,6 +6,8 @@ import asyncio
 import concurrent.futures
 import contextlib
 import dataclasses
+import functools
+import logging
 import threading
 import time
 import uuid
@@ -13,86 +15,109 @@ from collections import Counter
 from collections.abc import AsyncIterator, Callable
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from uni_agent.batch.backend import Backend, Submitter
+from uni_agent.batch.job import Job, Submit
 from uni_agent.batch.plan import Plan
-from uni_agent.batch.progress import PLAIN_INTERVAL, say
-from uni_agent.config import RunEndpoint
 from uni_agent.errors import BadInput, Fault
 from uni_agent.executors.ray.connect import connect
 from uni_agent.framework import resources
 from uni_agent.framework.options import GPU_ENGINES, VerlOptions, check_installed
+from uni_agent.framework.settings import read_settings
 from uni_agent.framework.verl_config import RUNNER, build_config, context_length
 from uni_agent.gateway import Settings
 from uni_agent.gateway.settings import load_template
-from uni_agent.service.gateways.backend import short_name
-from uni_agent.service.item import Item, Result
+from uni_agent.model import ModelConfig
+from uni_agent.service.gateways.endpoints import GatewayEndpoints, short_name
+from uni_agent.service.item import Item, Result, SessionSource, Work
+from uni_agent.service.service import Service
 
 if TYPE_CHECKING:
-    from uni_agent.framework.entry import AgentFrameworkRolloutAdapter
+    from uni_agent.framework.task_runner import TaskRunner
     from uni_agent.framework.transfer import Group
 
 T = TypeVar("T")
+log = logging.getLogger("uni_agent.framework")
+LOG_INTERVAL = 30
 
 
-class VerlBackend(Backend):
+class VerlJob(Job):
     options: VerlOptions
 
     def __init__(self, options: VerlOptions) -> None:
         check_installed(options)
-        super().__init__(options)
-
-    def endpoint(self) -> RunEndpoint:
-        name = self.options.served_model_name or short_name(self.options.model_path)
-        return RunEndpoint(model_name=name, by_session=True)
-
-    def model_path(self) -> str:
-        return self.options.model_path
+        self._verl = _OwnVerl(options)
+        super().__init__(options, self._verl)
 
     @contextlib.asynccontextmanager
-    async def open(self, plan: Plan, concurrency: int, resumed: bool) -> AsyncIterator[Submitter]:
-        options, models = self.options, [config.agent.model for config in plan.first.values()]
-        async with contextlib.AsyncExitStack() as stack:
-            await stack.enter_async_context(connect(actor_logs=True))
-            free = resources.free_resources()
-            resources.check_queue(options)
-            resources.check_room(options, free)
-            context = context_length(options, models, load_template(Settings(options.model_path))[1])
-            executor = await stack.enter_async_context(self.executor(plan, concurrency, resumed))
-            units = resources.storage_units(options, free)
-            config = await _patiently(
-                "Loading verl", lambda: _load_verl(build_config(options, models[0], context, units))
-            )
-            manager = await _patiently(f"Starting the engine, {options.engine}", lambda: _start_engine(config))
-            await stack.enter_async_context(_transfer_queue(config, options.join_transfer_queue))
-            from uni_agent.framework.entry import AgentFrameworkRolloutAdapter
+    async def running(self, service: Service, plan: Plan, rollouts: int) -> AsyncIterator[Submit]:
+        async with connect(actor_logs=True):
+            self._verl.check([config.agent.model for config in plan.first.values()])
+            async with super().running(service, plan, rollouts):
+                from uni_agent.framework.task_runner import TaskRunner
+                from uni_agent.framework.transfer import Writer
 
-            adapter = AgentFrameworkRolloutAdapter(config, manager.get_client())
-            say("Starting the gateways")
+                settings = read_settings(self._verl.config)
+                writer = await asyncio.to_thread(Writer, settings, self._verl.config, self._verl.client, None, None)
+                runner = TaskRunner(service, writer, settings.agent_runners[RUNNER])
+                async with contextlib.aclosing(_Groups(runner, self.options.n)) as groups:
+                    yield groups.submit
+
+
+class _OwnVerl(GatewayEndpoints):
+    """Starts verl's LLM servers and TransferQueue, and then the gateways that a trainer would have."""
+
+    _options: VerlOptions
+
+    def __init__(self, options: VerlOptions) -> None:
+        super().__init__(options, options.model_path, options.served_model_name or short_name(options.model_path))
+
+    def check(self, models: list[ModelConfig]) -> None:
+        """Refuse a cluster that has no room, before anything is started on it."""
+        options, free = self._options, resources.free_resources()
+        resources.check_queue(options)
+        resources.check_room(options, free)
+        context = context_length(options, models, load_template(Settings(options.model_path))[1])
+        self._build_config = functools.partial(
+            build_config, options, models[0], context, resources.storage_units(options, free)
+        )
+
+    @contextlib.asynccontextmanager
+    async def open(self, concurrency: int) -> AsyncIterator[SessionSource]:
+        options = self._options
+        self.config = await _in_background("Loading verl", lambda: _load_verl(self._build_config()))
+        manager = await _in_background(f"Starting the engine, {options.engine}", lambda: _start_engine(self.config))
+        self.client = manager.get_client()
+        async with _transfer_queue(self.config, options.join_transfer_queue), contextlib.AsyncExitStack() as stack:
+            from uni_agent.framework.gateways import TrainerEndpoints
+
+            log.info("Starting the gateways")
+            gateways = TrainerEndpoints(self.config, self.client, read_settings(self.config).service_options())
             try:
-                await stack.enter_async_context(adapter._running(executor))
+                sessions = await stack.enter_async_context(gateways.open(concurrency))
             except Fault as fault:
                 raise BadInput(f"the gateways did not start: {fault}") from None
-            yield await stack.enter_async_context(contextlib.aclosing(_Groups(adapter, options.n)))
+            yield sessions
 
 
 class _Groups:
     """The batch layer gives one rollout at a time. To TransferQueue, a row's rollouts are one prompt's."""
 
-    def __init__(self, adapter: AgentFrameworkRolloutAdapter, n: int) -> None:
-        self._adapter = adapter
+    def __init__(self, runner: TaskRunner, n: int) -> None:
+        self._runner = runner
         self._n = n
         self._open: dict[str, tuple[Group, asyncio.Task[None]]] = {}
         self._ended = Counter[str]()
 
     async def submit(self, item: Item) -> Result:
+        from uni_agent.framework.task_runner import run_task
+
         group, begun = self._open.get(item.uid) or self._begin(item)
         await asyncio.shield(begun)
-        result = await self._adapter._rollout(RUNNER, group, item, {})
+        result = await run_task(self._runner, group, item)
         self._ended[item.uid] += 1
         if self._ended[item.uid] == self._n:
             await group.end()
             del self._open[item.uid], self._ended[item.uid]
-        return dataclasses.replace(result, tokens=None)
+        return dataclasses.replace(result, work=Work())
 
     def _begin(self, item: Item) -> tuple[Group, asyncio.Task[None]]:
         from uni_agent.framework.batches import group_of
@@ -130,7 +155,7 @@ async def _transfer_queue(config: Any, join: bool) -> AsyncIterator[None]:
     """After the engine, whose CPUs must lie beside its GPUs, while these may lie anywhere."""
     import transfer_queue
 
-    await _patiently("Starting TransferQueue", lambda: transfer_queue.init(config.transfer_queue))
+    await _in_background("Starting TransferQueue", lambda: transfer_queue.init(config.transfer_queue))
     try:
         yield
     finally:
@@ -138,7 +163,7 @@ async def _transfer_queue(config: Any, join: bool) -> AsyncIterator[None]:
             await asyncio.to_thread(transfer_queue.close)
 
 
-async def _patiently(doing: str, work: Callable[[], T]) -> T:
+async def _in_background(doing: str, work: Callable[[], T]) -> T:
     """Do blocking work, and say so now and then. Its thread is a daemon, so that Ctrl-C need not wait for it."""
     outcome: concurrent.futures.Future[T] = concurrent.futures.Future()
 
@@ -150,12 +175,12 @@ async def _patiently(doing: str, work: Callable[[], T]) -> T:
             cause = getattr(error, "cause", None) or error
             outcome.set_exception(BadInput(f"{doing} failed: {type(cause).__name__}: {str(cause)[-3000:]}"))
 
-    say(doing)
+    log.info(doing)
     threading.Thread(target=run, daemon=True).start()
     waited, started = asyncio.wrap_future(outcome), time.monotonic()
     try:
-        while not (await asyncio.wait([waited], timeout=2 * PLAIN_INTERVAL))[0]:
-            say(f"{doing}: {time.monotonic() - started:.0f} s so far")
+        while not (await asyncio.wait([waited], timeout=LOG_INTERVAL))[0]:
+            log.info("%s: %.0f s so far", doing, time.monotonic() - started)
         return waited.result()
     finally:
         waited.cancel()

@@ -1,0 +1,32 @@
+"""What the service asks of an executor. An executor makes no decisions of its own."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Protocol
+
+from uni_agent.sandbox import SandboxSpec
+from uni_agent.service.item import Attempt, Result
+
+
+@dataclass(frozen=True)
+class ExecutorSettings:
+    concurrency: int  # the most attempts that it will be given at once
+    outage_timeout: float = 600
+    pause_timeout: float = 3600
+
+
+class Executor(Protocol):
+    async def run(self, attempt: Attempt) -> Result:
+        """A lost worker raises a Fault. When cancelled, it returns only after the sandbox has stopped."""
+
+    async def check_provider(self, spec: SandboxSpec) -> None:
+        """Raise BadInput if such a sandbox cannot start wherever attempts run."""
+
+    async def remove_leftovers(self, specs: list[SandboxSpec]) -> None:
+        """Remove the sandboxes under these labels. No attempt may be running."""
+
+    async def pause(self) -> None:
+        """Hold new model requests, and return once none is in flight."""
+
+    def resume(self) -> None: ...

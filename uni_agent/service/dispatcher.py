@@ -1,0 +1,139 @@
+"""Takes each rollout through its attempts, under the concurrency limit and the retry rules."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import dataclasses
+import logging
+import time
+from collections.abc import AsyncIterator
+
+from uni_agent import retries
+from uni_agent.config.rows import RESOURCES
+from uni_agent.errors import BadInput, Fault, Kind
+from uni_agent.executors.base import Executor
+from uni_agent.results.recorder import Recorder
+from uni_agent.results.saved_work import awaiting_grade
+from uni_agent.sandbox import SandboxSpec
+from uni_agent.service import events
+from uni_agent.service.item import Attempt, Item, Result, SessionSource
+from uni_agent.usage import Usage
+
+log = logging.getLogger("uni_agent")
+DIRECT = "agent.connection is direct, so the agent's model calls do not pass through uni-agent"
+
+
+class Dispatcher:
+    executor: Executor
+
+    def __init__(self, concurrency: int, attempts: int, publish: events.Publish) -> None:
+        self.concurrency = concurrency
+        self._attempts = attempts
+        self._publish = publish
+        self._slots = asyncio.Semaphore(concurrency)
+        self._tasks: set[asyncio.Task[Result]] = set()
+        self._usage: dict[str | None, Usage] = {}  # of each rollout in flight, over all its attempts
+        self._checks: dict[str, asyncio.Task[None]] = {}  # of providers
+        self._pauses = 0
+        self._has_direct_agent = False
+
+    @contextlib.asynccontextmanager
+    async def serving(self, sessions: SessionSource | None) -> AsyncIterator[None]:
+        """Leaving the block cancels the rollouts in flight, and waits until their sandboxes have stopped."""
+        self._sessions = sessions
+        try:
+            yield
+        finally:
+            tasks = [*self._tasks, *self._checks.values()]
+            for task in tasks:
+                if not task.cancelling():
+                    task.cancel()
+            await asyncio.gather(*tasks, return_exceptions=True)
+
+    def receive(self, event: events.Event) -> None:
+        """Take an event from the executor."""
+        if isinstance(event, events.Replied) and event.id in self._usage:
+            self._usage[event.id] += event.usage
+        if not isinstance(event, events.EndpointChanged) or event.change.state != "answered":
+            self._publish(event)
+
+    async def submit(self, item: Item) -> Result:
+        self._tasks.add(task := asyncio.create_task(self._rollout(item)))
+        task.add_done_callback(self._tasks.discard)
+        return await task
+
+    async def check_provider(self, spec: SandboxSpec) -> None:
+        """One check serves all who ask. One that failed is made again for the next."""
+        key = f"{spec.provider} {spec.network} {spec.options.model_dump(exclude=set(RESOURCES))}"
+        check = self._checks.get(key)
+        if not check or (check.done() and (check.cancelled() or check.exception())):
+            check = self._checks[key] = asyncio.create_task(self.executor.check_provider(spec))
+        await asyncio.shield(check)
+
+    @contextlib.asynccontextmanager
+    async def paused(self) -> AsyncIterator[None]:
+        if self._has_direct_agent:
+            raise BadInput(f"this service cannot pause: {DIRECT}. Set it to tunnel.")
+        self._pauses += 1
+        try:
+            await self.executor.pause()
+            yield
+        finally:
+            self._pauses -= 1
+            if not self._pauses:
+                self.executor.resume()
+
+    async def _rollout(self, item: Item) -> Result:
+        self._note_direct_agent(item)
+        await self.check_provider(item.config.sandbox)
+        async with self._slots:
+            earlier = item.saved.record if item.saved else item.earlier
+            self._usage[item.log_id] = earlier.usage if earlier else Usage()
+            self._publish(events.Started(**item.identity))
+            try:
+                result = await self._attempt_until_settled(item)
+            except asyncio.CancelledError:
+                self._publish(events.Cancelled(**item.identity))
+                raise
+            finally:
+                self._usage.pop(item.log_id, None)
+        self._publish(events.Finished(result.record, result.fault, **item.identity))
+        return result
+
+    async def _attempt_until_settled(self, item: Item) -> Result:
+        """The verdict, or the last fault. A verdict is never tried again: that would be best-of-n."""
+        number = 0
+        while True:
+            number += 1
+            result = await self._attempt(
+                Attempt(item, number, self._attempts, self._sessions, self._usage[item.log_id])
+            )
+            if not result.fault or not result.fault.policy.retry or number >= self._attempts:
+                return result
+            self._usage[item.log_id] = result.record.usage
+            self._publish(events.Retried(result.fault, **item.identity))
+            if result.fault.kind is Kind.WORKER_DIED and not item.saved and not item.keep_work:
+                item = dataclasses.replace(item, saved=awaiting_grade(item.folder))
+            await asyncio.sleep(retries.backoff(number))
+
+    async def _attempt(self, attempt: Attempt) -> Result:
+        item = attempt.item
+        try:
+            return await self.executor.run(attempt)
+        except Fault as fault:  # the worker is gone, and could not write this to the log itself
+            record = item.new_record(attempt.number)
+            record.finished_at, record.usage = time.time(), self._usage[item.log_id]
+            record.set_error(fault)
+            with contextlib.suppress(OSError), contextlib.closing(Recorder(item.folder, record)) as recorder:
+                recorder.log(f"error {fault.kind}", fault.message)
+            return Result(record, fault)
+
+    def _note_direct_agent(self, item: Item) -> None:
+        if not self._has_direct_agent and not item.saved and item.config.make_agent().is_direct(item.config.sandbox):
+            self._has_direct_agent = True
+            log.warning(
+                "%s. Its conversation and usage come from its transcript, its time limit counts all waiting, it can be "
+                "held only before it starts, and the service cannot pause.",
+                DIRECT,
+            )

@@ -1,0 +1,127 @@
+"""The settings of a service. Each field is a keyword of `Service` and of `uni_agent.run`, and a command-line flag."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, Field
+
+from uni_agent.errors import BadInput
+from uni_agent.results import layout
+from uni_agent.results.default_folder import default_log_dir
+from uni_agent.schema import Config, Count, KeyProblem, Model, Seconds, parse
+
+MAX_GATEWAYS = 256
+
+
+@dataclass(frozen=True)
+class Flag:
+    """How a field is given on the command line."""
+
+    metavar: str | None  # None for a switch, which takes no value
+    help: str
+    env: str | None = None  # the environment variable that is read when the flag is absent
+    aliases: tuple[str, ...] = ()
+    repeated: bool = False
+    many: bool = False  # it takes several values at once
+
+
+def flags_of(options: type[BaseModel]) -> dict[str, Flag]:
+    fields = options.model_fields.items()
+    return {name: each for name, field in fields for each in field.metadata if isinstance(each, Flag)}
+
+
+def check_utf8(text: str) -> str:
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        raise ValueError("holds bytes that are not UTF-8. Type it again, or rename the file.") from None
+    return text
+
+
+def _fspath(value: Any) -> Any:
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+def _listed(value: Any) -> Any:
+    return [value] if isinstance(value, str) else value
+
+
+StoredText = Annotated[str, AfterValidator(check_utf8)]  # it goes into the journal, which is JSON
+PathText = Annotated[str, BeforeValidator(_fspath)]
+
+
+class GatewayOptions(Config):
+    """Giving any of these sends the rollouts through gateways, which keep exact tokens."""
+
+    model_path: Annotated[PathText | None, Flag("M", "the checkpoint: a Hugging Face id or a folder")] = None
+    engine: Annotated[str, Flag("NAME", "vllm (the default), sglang, cpu or module:Class")] = "vllm"
+    engine_url: Annotated[
+        Sequence[str],
+        BeforeValidator(_listed),
+        Flag("URL", "an engine server's root; once for each replica", repeated=True),
+    ] = ()
+    tool_parser: Annotated[str, Flag("NAME", "qwen3_coder (the default), hermes or module:Class [TOOL_PARSER]")] = (
+        Field(default_factory=lambda: os.environ.get("TOOL_PARSER") or "qwen3_coder")
+    )
+    gateway_count: Annotated[
+        Count | None, Flag("N", "gateway processes (one for each 64 rollouts in flight, at most 4)")
+    ] = Field(None, le=MAX_GATEWAYS)
+    max_model_len: Annotated[Count | None, Flag("N", "the context length, if it is to be less than the engine's")] = (
+        None
+    )
+    chat_template: Annotated[PathText | None, Flag("FILE", "a Jinja template in place of the checkpoint's")] = None
+
+
+class ServiceOptions(GatewayOptions):
+    base_url: Annotated[
+        StoredText | None, Flag("URL", "the model API, such as http://localhost:8000/v1", "BASE_URL")
+    ] = None
+    model: Annotated[StoredText | None, Flag("NAME", "the model's name at that API", "MODEL")] = None
+    api_key: Annotated[str | None, Flag("KEY", "prefer the variable, which no process list shows", "API_KEY")] = Field(
+        None, repr=False
+    )
+    set: Annotated[
+        list[StoredText], Flag("KEY=VALUE", "override a value of the task config; may be repeated", repeated=True)
+    ] = []
+    concurrency: Annotated[Count, Flag("N", "most rollouts in flight, over all workers", "GLOBAL_CONCURRENCY")] = 128
+    workers: Annotated[int | None, Flag("N", "Ray actors; unset and outside a Ray job, no Ray", "NUM_WORKERS")] = Field(
+        None, ge=0
+    )
+    attempts: Annotated[Count, Flag("N", "most attempts for a rollout that meets infrastructure faults")] = 3
+    outage_timeout: Annotated[Seconds, Flag("S", "how long to wait for an endpoint that goes away")] = 600
+    pause_timeout: Seconds = 3600  # only a program can pause, so this has no flag
+    log_dir: Annotated[
+        PathText, Flag("DIR", "folder for the journal and logs; '' for no files [UNI_AGENT_LOG_DIR]")
+    ] = Field(default_factory=default_log_dir)
+    run_id: Annotated[str, Flag("ID", "names the run; the same id and --log-dir resume it")] = Field(
+        default_factory=layout.new_run_id
+    )
+
+    @property
+    def log_folder(self) -> Path | None:
+        return Path(self.log_dir).expanduser().absolute() if self.log_dir else None
+
+
+def parse_options(options: type[Model], given: dict[str, Any]) -> Model:
+    """Validate what was given. Environment variables fill in what was not, and None counts as not given."""
+    values = {name: value for name, value in given.items() if value is not None}
+    if "base_url" in values and (for_gateway := values.keys() & GatewayOptions.model_fields.keys()):
+        flag = flag_name(min(for_gateway))
+        raise BadInput(f"--base-url names a model API, and {flag} is for a run through gateways. Give one of them.")
+    variables = {name: flag.env for name, flag in flags_of(options).items() if flag.env and name not in values}
+    inherited = {name: os.environ[variable] for name, variable in variables.items() if os.environ.get(variable)}
+    try:
+        return parse(options, inherited | values)
+    except KeyProblem as problem:
+        name = problem.key.partition(".")[0]
+        source = variables[name] if name in inherited else flag_name(name)
+        raise BadInput(f"{source}: {problem.problem}" if name else problem.problem) from None
+
+
+def flag_name(field: str) -> str:
+    return f"--{field.replace('_', '-')}"
