@@ -2,7 +2,7 @@ import asyncio
 
 import pytest
 
-from tests.gateway.rig import LS, ROUTES, TOOLS, ask, rig, user
+from tests.gateway.rig import LS, ROUTES, SCHEMA, TOOLS, ask, rig, user
 from tests.support import qwen
 from tests.support.engine import Reply, ScriptedEngine, assert_exact
 from uni_agent.gateway import Admin, Engine, Gateway, Output, SessionOptions, Settings
@@ -13,7 +13,7 @@ both = pytest.mark.parametrize("engine", ["vllm", "sglang"])
 @both
 async def test_a_fault_is_never_an_answer(engine):
     faults = [Reply("Half.", finish=finish) for finish in ("abort", "die")] + [Reply("Boom.", status=500)]
-    faults += [Reply("Half an answer.", logprobs=logprobs) for logprobs in ("none", "fewer", "floor")]
+    faults += [Reply("Half an answer.", logprobs=logprobs) for logprobs in ("none", "fewer", "floor", "logits")]
     async with rig(engine=engine) as r:
         for fault in [each for each in faults if each.finish != "die"]:
             r.engine.script = lambda prompt, fault=fault: fault
@@ -38,14 +38,59 @@ async def test_a_call_is_not_sent_before_its_reply_has_ended():
     assert b"aborted" in sent and b"tool_calls" not in sent
 
 
+@both
 @pytest.mark.parametrize("stream", [False, True])
-async def test_sglang_with_less_room_than_it_lists_is_no_overflow(stream):
-    async with rig(lambda prompt: "Hi.", engine="sglang") as r:
+async def test_an_engine_that_allows_less_than_it_lists_answers_what_fits_and_its_limit_is_reported(engine, stream):
+    async with rig(lambda prompt: "Hi.", engine=engine) as r:
         r.engine.capacity = 100
         await r.call("responses", ask("responses", stream=stream))
-        refusal = await r.call("responses", ask("responses", "word " * 100, stream=stream), 400)
+        refusal = await r.call("responses", ask("responses", "word " * 200, stream=stream), 400)
         assert_exact(*r.finalize(), r.engine.records)
     assert refusal["error"]["code"] == "context_length_exceeded"
+    assert f"context length is {94 if engine == 'sglang' else 100} tokens" in refusal["error"]["message"]
+
+
+async def test_a_prompt_that_sglang_truncated_is_an_overflow():
+    async with rig(lambda prompt: "Hi.", engine="sglang") as r:
+        r.engine.capacity, r.engine.truncate = 100, True
+        refusal = await r.call("messages", ask("messages", "word " * 200), 400)
+        assert r.finalize() == []
+    assert refusal["error"]["message"] == "prompt is too long: 209 tokens > 94 maximum"
+
+
+@pytest.mark.parametrize("route", ROUTES)
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("last", ["word " * 200, LS.replace("ls", "word " * 200)], ids=["in text", "in a call"])
+async def test_no_call_of_a_reply_that_was_cut_off_is_delivered(route, stream, last):
+    tools = {
+        "chat/completions": TOOLS,
+        "messages": [{"name": "bash", "input_schema": SCHEMA}],
+        "responses": [{"type": "function", "name": "bash", "parameters": SCHEMA}],
+    }
+    body = ask(route, stream=stream, tools=tools[route])
+    async with rig(lambda prompt: f"So.{LS}{last}") as r:
+        whole = str(await r.call(route, body))
+        r.session(max_tokens_per_turn=100)
+        cut_off = str(await r.call(route, body))
+        assert_exact(*r.finalize(), r.engine.records[1:])
+    assert "/testbed" in whole and "/testbed" not in cut_off
+    assert {"chat/completions": "length", "messages": "max_tokens", "responses": "incomplete"}[route] in cut_off
+
+
+@pytest.mark.parametrize(("engine", "kind"), [("vllm", "raw"), ("sglang", "temperature")])
+async def test_a_trajectory_records_the_kind_of_its_logprobs_also_after_a_restart_with_other_flags(engine, kind):
+    async with ScriptedEngine(lambda prompt: "Hi.") as first, rig(engine=engine, engine_urls=[first.url]) as r:
+        await r.chat(user("Go."))
+        assert r.finalize()[0]["logprobs_kind"] == kind
+        r.session()
+        history = [user("Go."), await r.chat(user("Go.")), user("On.")]
+        await first.__aexit__()
+        await r.call("messages", ask("messages"), status=503)
+        async with ScriptedEngine(lambda prompt: "Hi.", port=first.port) as second:
+            second.logprobs_kind = "processed"
+            await r.chat(user("Another."))
+            await r.chat(*history)
+        assert [each["logprobs_kind"] for each in r.finalize()] == ["processed", "mixed"]
 
 
 async def test_sglangs_nan_is_no_answer_and_a_full_queue_is_routed_around():
@@ -142,6 +187,7 @@ async def test_an_engine_that_does_not_stream_carries_versions_and_experts():
         await r.chat(user("Go."), await r.chat(user("Go.")), user("On."))
         (trajectory,) = await admin.finalize(r.grant.session_id)
     assert (trajectory["min_global_steps"], trajectory["max_global_steps"]) == (7, 9)
+    assert trajectory["logprobs_kind"] == "unknown"
     assert trajectory["routed_experts"] == [[t % 8] for t in trajectory["prompt_ids"] + trajectory["response_ids"]]
 
 
@@ -168,7 +214,7 @@ async def test_one_forward_pass_reproduces_the_cpu_engines_logprobs(caplog):
     first = AutoTokenizer.from_pretrained(folder).apply_chat_template(messages[:1], add_generation_prompt=True)
     model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
     for each in trajectories:
-        assert each["prompt_ids"] == first["input_ids"]
+        assert (each["prompt_ids"], each["logprobs_kind"]) == (first["input_ids"], "raw")
         with torch.no_grad():
             logits = model(torch.tensor([each["prompt_ids"] + each["response_ids"]])).logits[0]
         scores = logits[len(each["prompt_ids"]) - 1 : -1].log_softmax(-1)

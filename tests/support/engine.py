@@ -1,6 +1,6 @@
 """A scripted engine that speaks vLLM's and SGLang's wire formats, and samples its text in unusual token splits.
 
-In a test:
+tests/servers/test_tokens.py checks its answers and its limits against the real servers'. In a test:
 
     async with ScriptedEngine(["first reply", Reply("second", finish="abort")]) as engine:   # or a callable
         ...  # engine.url, engine.records
@@ -25,12 +25,14 @@ from dataclasses import dataclass, field
 import orjson
 from aiohttp import web
 
-from tests.support.qwen import MAX_MODEL_LEN, load_tokenizer, spell
+from tests.support.qwen import IM_END, MAX_MODEL_LEN, load_tokenizer, spell
+from uni_agent.gateway.logprobs import PROBE_PROMPT
 
 SGLANG_KEYS = {
     *("max_new_tokens", "stop_token_ids", "temperature", "top_p", "top_k", "min_p", "sampling_seed"),
     *("presence_penalty", "frequency_penalty", "repetition_penalty"),
 }
+SGLANG_MARGIN = 6  # its longest prompt is so many tokens shorter than its context
 
 
 @dataclass
@@ -38,7 +40,7 @@ class Reply:
     text: str = ""
     finish: str | dict = "stop"  # or "abort", "die" to drop the connection after the tokens, or SGLang's finish_reason
     status: int = 200  # any other is answered at once, with `text` as the message
-    logprobs: str = "all"  # or "none", "fewer", or "floor" for vLLM's form of minus infinity
+    logprobs: str = "all"  # or "none", "fewer", "logits", or "floor" for vLLM's form of minus infinity
     gate: asyncio.Event | None = None  # it waits for this ...
     gate_at: int = 0  # ... after so many tokens
     ids: list[int] | None = None  # these very tokens, in place of `text` and a stop token
@@ -86,7 +88,9 @@ class ScriptedEngine:
         self.port = port
         self.max_model_len = max_model_len
         self.incremental = incremental  # SGLang's --incremental-streaming-output
-        self.capacity = max_model_len  # SGLang's true limit, which a small KV cache puts below the one that it lists
+        self.capacity = max_model_len  # the true limit, which a small KV cache puts below the one that SGLang lists
+        self.truncate = False  # SGLang's --allow-auto-truncate
+        self.logprobs_kind = None  # what the gateway's probe finds, if not the default of the server that it asks
         self.records = []
         self.aborted = []  # the ids given to SGLang's /abort_request
         self._log = log
@@ -95,6 +99,7 @@ class ScriptedEngine:
     async def __aenter__(self):
         app = web.Application(client_max_size=2**28)
         app.router.add_get("/v1/models", self._models)
+        app.router.add_get("/server_info", self._server_info)
         app.router.add_get("/records", self._records)
         app.router.add_post("/v1/completions", self._vllm)
         app.router.add_post("/generate", self._sglang)
@@ -119,7 +124,11 @@ class ScriptedEngine:
         return ids
 
     async def _models(self, request):
-        return web.json_response({"data": [{"id": "scripted", "max_model_len": self.max_model_len}]})
+        model = {"id": "scripted", "object": "model", "owned_by": "vllm", "max_model_len": self.max_model_len}
+        return web.json_response({"object": "list", "data": [model]})
+
+    async def _server_info(self, request):
+        return web.json_response({"max_req_len": self.capacity, "max_req_input_len": self.capacity - SGLANG_MARGIN})
 
     async def _records(self, request):
         return web.Response(body=orjson.dumps(self.records), content_type="application/json")
@@ -134,7 +143,10 @@ class ScriptedEngine:
         if body.get("model", "scripted") != "scripted":
             return _error(404, "The model does not exist.")
         if body.get("temperature", 1) > 2:
-            return _error(400, "temperature must be in [0, 2].")
+            return _error(400, f"temperature must be in [0, 2], got {float(body['temperature'])}.")
+        if problem := _vllm_overflow(len(record.prompt), body.get("max_tokens", 16), self.capacity):
+            return _error(400, problem)
+        max_tokens = min(body.get("max_tokens", 16), self.capacity - len(record.prompt))
 
         def event(start, end, finish, logprobs):
             choice = {"index": 0, "text": "", "finish_reason": finish, "logprobs": None}
@@ -144,35 +156,37 @@ class ScriptedEngine:
                 choice |= {"prompt_token_ids": None if start else record.prompt, "token_ids": record.sampled[start:end]}
             return {"object": "text_completion", "choices": [choice]}
 
-        return await self._answer(request, record, body.get("max_tokens", 16), body.get("stop_token_ids"), event)
+        return await self._answer(request, record, max_tokens, body.get("stop_token_ids"), event)
 
     async def _sglang(self, request):
         body = orjson.loads(await request.read())
         record, sampling = Record(body.pop("input_ids"), body), body["sampling_params"]
         if unknown := set(sampling) - SGLANG_KEYS:
-            return _error(400, f"Unexpected keyword arguments: {unknown}")
-        if len(record.prompt) + sampling.get("max_new_tokens", 128) > self.capacity:
-            message = (
-                f"This model's maximum context length is {self.capacity} tokens on this server. "
-                f"{len(record.prompt)} tokens from the input messages and more for the completion."
-            )
+            return web.json_response({"error": f"unknown field `{min(unknown)}`"}, status=400)
+        if sampling.get("top_k") == 0:
+            message = "top_k must be -1 (disable) or at least 1, got 0."
+            return web.json_response({"error": {"message": message}}, status=400)
+        max_tokens = sampling.get("max_new_tokens", 128)
+        if self.truncate:
+            del record.prompt[self.capacity - SGLANG_MARGIN :]
+            max_tokens = min(max_tokens, self.capacity - len(record.prompt))
+        if message := _sglang_overflow(len(record.prompt), max_tokens, self.capacity):
             if not body.get("stream"):
-                return _error(400, message)
+                return web.json_response({"error": {"message": message}}, status=400)
             data = b"data: %b\n\ndata: [DONE]\n\n" % _error(400, message).body
             return web.Response(body=data, content_type="text/event-stream")
 
         def event(start, end, finish, logprobs):
             start = start if self.incremental else 0
             reason = {"type": finish} if isinstance(finish, str) else finish
-            meta = {"id": body.get("rid"), "finish_reason": reason, "completion_tokens": end}
+            meta = {"id": body.get("rid"), "finish_reason": reason}
+            meta |= {"prompt_tokens": len(record.prompt), "completion_tokens": end}
             if body.get("return_logprob") and logprobs is not None:
                 pairs = zip(logprobs[start:end], record.sampled[start:end], strict=False)
                 meta["output_token_logprobs"] = [[logprob, token, None] for logprob, token in pairs]
             return {"text": "", "output_ids": record.sampled[start:end], "meta_info": meta}
 
-        return await self._answer(
-            request, record, sampling.get("max_new_tokens", 128), sampling["stop_token_ids"], event
-        )
+        return await self._answer(request, record, max_tokens, sampling.get("stop_token_ids"), event)
 
     async def _choose(self, record):
         if callable(self.script):
@@ -183,12 +197,12 @@ class ScriptedEngine:
         return Reply(reply) if isinstance(reply, str) else reply
 
     async def _answer(self, request, record, max_tokens, stop_ids, event):
-        if len(record.prompt) + max_tokens > self.max_model_len:
-            return _error(400, f"This model's maximum context length is {self.max_model_len} tokens.")
+        if tuple(record.prompt) == PROBE_PROMPT:
+            return self._answer_probe(record, event)
         reply = await self._choose(record)
         if reply.status != 200:
             return _error(reply.status, reply.text)
-        ids = reply.ids or self.split(reply.text) + stop_ids[: reply.finish == "stop"]
+        ids = reply.ids or self.split(reply.text) + (stop_ids or [IM_END])[: reply.finish == "stop"]
         finish = "length" if len(ids) > max_tokens else reply.finish
         record.sampled = ids[:max_tokens]
         record.logprobs = [-self._random.uniform(0.001, 5) for _ in record.sampled]
@@ -203,9 +217,18 @@ class ScriptedEngine:
             raise
         return response
 
+    def _answer_probe(self, record, event):
+        """The gateway's test of the kind of logprobs uses no reply of the script, and leaves no record."""
+        sglang = "sampling_params" in record.params
+        temperature = record.params.get("sampling_params", record.params)["temperature"]
+        kind = self.logprobs_kind or ("temperature" if sglang else "raw")
+        record.sampled = [0]
+        logprob = {"raw": -2.0, "temperature": -2.0 * temperature, "processed": 0.0}[kind]
+        return web.json_response(event(0, 1, "length", [logprob]))
+
     async def _send(self, request, record, reply, finish, event):
         total = len(record.sampled)
-        faulty = {"none": None, "fewer": record.logprobs[:-1], "floor": [-9999.0] * total}
+        faulty = {"none": None, "fewer": record.logprobs[:-1], "floor": [-9999.0] * total, "logits": [7.5] * total}
         logprobs = record.logprobs if reply.logprobs == "all" else faulty[reply.logprobs]
         if not record.params.get("stream"):
             if reply.gate:
@@ -232,6 +255,28 @@ class ScriptedEngine:
         else:
             await response.write_eof(b"data: [DONE]\n\n")
         return response
+
+
+def _vllm_overflow(prompt, max_tokens, limit):
+    if max_tokens > limit:
+        return f"max_tokens={max_tokens} cannot be greater than max_model_len={limit}."
+    if prompt > limit:
+        return f"This model's maximum context length is {limit} tokens. However, your prompt contains at least"
+    return "max_tokens must be at least 1, got 0." if prompt == limit or not max_tokens else None
+
+
+def _sglang_overflow(prompt, max_tokens, limit):
+    sentence = "This model's maximum context length is {} tokens on this server."
+    if prompt > (most := limit - SGLANG_MARGIN):
+        problem = f"Input length ({prompt} tokens) exceeds the maximum allowed length ({most} tokens)."
+        return f"{problem} {sentence.format(most)}"
+    if prompt + max_tokens > limit:
+        return (
+            f"Requested token count exceeds the model's maximum context length. {sentence.format(limit)} "
+            f"You requested a total of {prompt + max_tokens} tokens: {prompt} tokens from the input messages and "
+            f"{max_tokens} tokens for the completion."
+        )
+    return None
 
 
 def _error(status, message):

@@ -92,7 +92,7 @@ def tiny_qwen(template="qwen3_coder"):
         weights = {f"{name}.weight": values for name, values in weights.items()}
         save_file(weights, folder / "model.safetensors", {"format": "pt"})
 
-    return cached(f"tiny-{template}-1", build)
+    return cached(f"tiny-{checkpoint(template).name}", build)
 
 
 class Server:

@@ -97,3 +97,19 @@ async def test_routing_survives_json(experts):
     output = await generate(Client([STOP], "completed", routed_experts=routed))
     packed = orjson.dumps(output.routed_experts[:30].tolist())
     assert numpy.array_equal(Routing.unpack(orjson.loads(packed)), routed[:30])
+
+
+@pytest.mark.parametrize(
+    ("name", "mode", "original", "kind"),
+    [
+        ("vllm", "processed_logprobs", "", "processed"),
+        ("vllm", None, "1", "raw"),
+        ("cpu", "raw_logprobs", "", "raw"),
+        ("sglang", "processed_logprobs", "", "temperature"),
+        ("sglang", "processed_logprobs", "1", "raw"),
+        ("trtllm", "processed_logprobs", "", "unknown"),
+    ],
+)
+def test_the_kind_of_logprobs_follows_verls_config(monkeypatch, name, mode, original, kind):
+    monkeypatch.setenv("SGLANG_RETURN_ORIGINAL_LOGPROB", original)
+    assert VerlEngine(Client(), name, 100, mode).logprobs_kind == kind

@@ -160,6 +160,7 @@ def test_tokens(page, logs, url, count, texts):
     first.hover()
     expect(page.locator(".readout")).to_contain_text("id 0 · response[0] · mask 1 · logprob -5.0000")
     expect(page.locator(".tokens .prompt")).to_have_count(40)
+    expect(page.get_by_text("not recorded")).to_be_visible()  # a file without logprobs_kind
     expect(page.locator('[data-at="140"]')).to_have_class("token masked")
     end = page.locator(".token-map > *").last
     end.click()

@@ -17,10 +17,12 @@ from uni_agent.agents.chat import Chat
 from uni_agent.batch.job import Job
 from uni_agent.config import RolloutConfig
 from uni_agent.errors import BadInput, Fault, Kind, Wrecked, as_fault
+from uni_agent.gateway.settings import describe_logprobs
 from uni_agent.model import Endpoint, ModelLink, ModelPool
 from uni_agent.model.client import read_body
 from uni_agent.sandbox import FileError, Sandbox, SandboxSpec, load_provider
 from uni_agent.sandbox.shell import Shell
+from uni_agent.service.gateways.endpoints import GatewayEndpoints
 from uni_agent.service.item import SessionSource
 from uni_agent.service.service import Service
 
@@ -74,6 +76,8 @@ class Doctor:
             if await self._step("gateway", start()) and (sessions := service.sessions):
                 for row in rows:
                     await self._step(f"engine for {row.task_name}", _try_session(row, sessions))
+                if isinstance(service.mode.endpoints, GatewayEndpoints):
+                    await self._step("logprobs", describe_logprobs(service.mode.endpoints.settings()))
 
     async def _step(self, name: str, work: Coroutine[Any, Any, str]) -> bool:
         began = time.monotonic()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import base64
+import os
 from collections.abc import AsyncGenerator
 from typing import Any, Literal
 
@@ -12,6 +13,7 @@ import ray
 
 from uni_agent.gateway import Engine, EngineError, Generation, Output, Overflow
 from uni_agent.gateway.engines.replicas import HttpEngine, failure
+from uni_agent.gateway.logprobs import LogprobsKind
 
 
 class VerlEngine(Engine):
@@ -19,10 +21,11 @@ class VerlEngine(Engine):
 
     silence_timeout = HttpEngine.silence_timeout
 
-    def __init__(self, client: Any, name: str, max_model_len: int | None) -> None:
+    def __init__(self, client: Any, name: str, max_model_len: int | None, logprobs_mode: str | None = None) -> None:
         self._client = client
         self._sglang = name == "sglang"
         self.max_model_len = max_model_len and max_model_len - self._sglang  # it keeps one token spare
+        self.logprobs_kind = _logprobs_kind(name, logprobs_mode)
 
     async def generate(self, generation: Generation) -> AsyncGenerator[Output, None]:
         prompt, sampling = generation.prompt.tolist(), self._sampling(generation)
@@ -56,6 +59,16 @@ class VerlEngine(Engine):
             sampling["top_k"] = -1
         stop_ids = list(generation.stop_ids)
         return sampling | {"max_tokens": generation.max_tokens, "stop_token_ids": stop_ids, "logprobs": True}
+
+
+def _logprobs_kind(name: str, logprobs_mode: str | None) -> LogprobsKind:
+    """verl gives `rollout.logprobs_mode` to vLLM alone. SGLang reads a variable, which it shares with the trainer."""
+    if name == "sglang":
+        original = os.environ.get("SGLANG_RETURN_ORIGINAL_LOGPROB", "").lower() in ("1", "true")
+        return "raw" if original else "temperature"
+    if name in ("vllm", "cpu"):
+        return "processed" if logprobs_mode == "processed_logprobs" else "raw"
+    return "unknown"
 
 
 def _finish(reply: Any, generation: Generation) -> Literal["stop", "length", "abort"]:

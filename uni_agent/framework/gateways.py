@@ -44,7 +44,8 @@ class GatewayConfig:
             tool_parser=rollout.multi_turn.format,
             chat_template_kwargs=dict(config.data.get("apply_chat_template_kwargs") or {}),
         )
-        return cls(settings, VerlEngine(client, rollout.name, rollout.max_model_len), model.get("custom_chat_template"))
+        engine = VerlEngine(client, rollout.name, rollout.max_model_len, rollout.get("logprobs_mode"))
+        return cls(settings, engine, model.get("custom_chat_template"))
 
     @contextlib.contextmanager
     def here(self) -> Iterator[Settings]:

@@ -1,4 +1,4 @@
-"""A conversation, a reply and a refusal, in the one form that every wire format is turned into."""
+"""Requests, replies and errors in the internal form that every wire format is converted to and from."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ class Message:
     reasoning: str = ""
     calls: Sequence[Call] = ()
     call_id: str = ""
-    joined: bool = False  # a further text block of the message before; clients merge and split these between turns
+    joined: bool = False  # a further text block of the previous message; clients merge and split these between turns
 
 
 @dataclass(slots=True)
@@ -51,24 +51,24 @@ class Request:
 
 
 @dataclass(slots=True)
-class Piece:
+class TextDelta:
     kind: Literal["text", "reasoning"]
     text: str
 
 
-Event = Piece | Call
+Event = TextDelta | Call
 
 
 @dataclass(slots=True)
-class Ending:
+class ReplyEnd:
     reason: Literal["stop", "calls", "length"]
     tokens: int
     reasoning_tokens: int
     stop_text: str | None
 
 
-class Refusal(Exception):
-    """An HTTP error, which each wire format words in its own shape."""
+class ApiError(Exception):
+    """An HTTP error for the client. Each wire format has its own JSON form for it."""
 
     def __init__(self, message: str, status: int = 400, code: str | None = None) -> None:
         super().__init__(message)
@@ -77,12 +77,12 @@ class Refusal(Exception):
         self.code = code
 
 
-class TooLong(Refusal):
+class PromptTooLong(ApiError):
     def __init__(self, tokens: int, limit: int) -> None:
         self.tokens = tokens
-        self.limit = min(limit, tokens - 1)  # a prompt that fills the context leaves no room to answer
+        self.limit = limit
         super().__init__(
             f"This model's maximum context length is {self.limit} tokens. However, your messages resulted in "
-            f"{tokens} tokens. Please reduce the length of the messages.",
+            f"{tokens} tokens, which leaves no room for a reply. Please reduce the length of the messages.",
             code="context_length_exceeded",
         )

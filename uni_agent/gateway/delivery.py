@@ -8,7 +8,7 @@ import contextlib
 import orjson
 from aiohttp import web
 
-from uni_agent.gateway.conversation import Refusal
+from uni_agent.gateway.conversation import ApiError
 from uni_agent.gateway.exchange import Exchange
 from uni_agent.gateway.wire import Wire
 
@@ -16,7 +16,7 @@ _STREAM_HEADERS = {"Content-Type": "text/event-stream", "Cache-Control": "no-cac
 
 
 class Delivery:
-    """A stream's headers wait for its first event or keep-alive, so that an early failure has a true status."""
+    """A stream's headers are sent with its first event or keep-alive, so an early failure gets its own HTTP status."""
 
     def __init__(self, http: web.Request, wire: Wire) -> None:
         self._http = http
@@ -50,11 +50,11 @@ class Delivery:
             await stream.write_eof(self._wire.end(exchange.ending))
         return stream
 
-    async def refuse(self, refusal: Refusal) -> web.StreamResponse:
+    async def send_error(self, problem: ApiError) -> web.StreamResponse:
         if self._stream is None:
-            return error_response(type(self._wire), refusal)
+            return error_response(type(self._wire), problem)
         with contextlib.suppress(ConnectionError):
-            await self._stream.write_eof(self._wire.fail(refusal))
+            await self._stream.write_eof(self._wire.fail(problem))
         return self._stream
 
     async def _open(self) -> web.StreamResponse:
@@ -73,8 +73,8 @@ class Delivery:
                     await stream.write(self._wire.ping())
 
 
-def error_response(wire: type[Wire], refusal: Refusal) -> web.Response:
+def error_response(wire: type[Wire], problem: ApiError) -> web.Response:
     # Without this header Claude Code tries even a wrong key eleven times.
-    headers = {"x-should-retry": "false"} if refusal.status < 500 else None
-    body = orjson.dumps(wire.error(refusal))
-    return web.Response(status=refusal.status, body=body, content_type="application/json", headers=headers)
+    headers = {"x-should-retry": "false"} if problem.status < 500 else None
+    body = orjson.dumps(wire.error(problem))
+    return web.Response(status=problem.status, body=body, content_type="application/json", headers=headers)

@@ -1,4 +1,4 @@
-"""One request's way to the engine and back: its prompt, its room, its events, and the turn that it leaves."""
+"""Handles one request: builds its prompt, applies the token limits, parses the reply, and records the turn."""
 
 from __future__ import annotations
 
@@ -10,16 +10,17 @@ from array import array
 from collections.abc import AsyncGenerator, Iterator
 from dataclasses import dataclass
 
-from uni_agent.gateway.conversation import Call, Ending, Event, Message, Piece, Request, TooLong
+from uni_agent.gateway.conversation import Call, Event, Message, PromptTooLong, ReplyEnd, Request, TextDelta
 from uni_agent.gateway.engines import Engine, EngineError, Generation, Output, Overflow, Prompt, Segment
 from uni_agent.gateway.parsers import load_parser
 from uni_agent.gateway.parsers.reader import THINK, Reader
-from uni_agent.gateway.session import Likeness, Session, Turn
+from uni_agent.gateway.session import Fingerprint, Session, Turn
 from uni_agent.gateway.settings import Settings, load_template
 from uni_agent.gateway.vocabulary import Decoder
 
 _INLINE_CHARACTERS = 16_000  # longer text is tokenized off the event loop
-_NO_CHANCE = -9999.0  # how vLLM writes a logprob of minus infinity
+_MINUS_INFINITY = -9999.0  # how vLLM writes a logprob of minus infinity
+_MAX_LOGPROB = 0.01  # above 0 only by rounding
 _DEFAULT_CONTEXT = 32_768  # where neither the flags, the engine nor the checkpoint state one
 
 
@@ -49,7 +50,7 @@ class _Sample:
     last: Output | None = None
     steps: tuple[int, int] | None = None
 
-    def take(self, output: Output) -> None:
+    def append(self, output: Output) -> None:
         if output.finish not in (None, "stop", "length"):
             raise EngineError("The engine aborted the generation.")
         if output.logprobs is None or len(output.logprobs) != len(output.ids):
@@ -59,8 +60,13 @@ class _Sample:
             self.logprobs.extend(output.logprobs)
         except (TypeError, OverflowError) as error:
             raise EngineError(f"The engine's token ids or logprobs are not usable numbers: {error}.") from error
-        if not math.isfinite(sum(output.logprobs)) or _NO_CHANCE in output.logprobs:
+        if not math.isfinite(sum(output.logprobs)) or _MINUS_INFINITY in output.logprobs:
             raise EngineError("The engine gave a logprob that is not finite.")
+        if max(output.logprobs, default=0) > _MAX_LOGPROB:
+            raise EngineError(
+                "The engine gave a logprob above 0, so it returns logits. "
+                "Start vLLM with --logprobs-mode raw_logprobs or processed_logprobs."
+            )
         steps = (output.min_global_steps, output.max_global_steps, *(self.steps or ()))
         if known := [int(step) for step in steps if step is not None]:
             self.steps = min(known), max(known)
@@ -72,25 +78,25 @@ class Exchange:
         self._model = model
         self._session = session
         self._request = request
-        self._place = session.locate(request)
-        self._path = self._place.turn.path() if self._place.turn else []
+        self._position = session.locate(request)
+        self._path = self._position.turn.path() if self._position.turn else []
         self._history = Prompt([segment for turn in self._path for segment in (turn.given, turn.sampled)])
         self._sample = _Sample(array("I"), array("d"))
-        self._said: list[Event] = []
+        self._events: list[Event] = []
         self._reasoning_tokens = 0
 
     async def prepare(self) -> int:
-        """Render and tokenize what is new. Returns the prompt's length, an estimate if it is far past any room."""
-        template, request, place = self._model.template, self._request, self._place
+        """Render and tokenize what is new. Returns the prompt's length, estimated if it is far above the context."""
+        template, request, position = self._model.template, self._request, self._position
         kwargs = request.template_kwargs | self._model.settings.chat_template_kwargs
         ids = []
-        if place.turn is None:
+        if position.turn is None:
             text = template.first(request.messages, request.tools, kwargs)
         else:
-            calls = request.messages[place.start - 1].calls
-            text = template.after(calls, request.messages[place.start :], request.tools, kwargs)
-            if place.turn.sampled.ids[-1] != template.closer_id:  # it was cut off, or ended in another stop token
-                ids.append(template.closer_id)
+            calls = request.messages[position.start - 1].calls
+            text = template.after(calls, request.messages[position.start :], request.tools, kwargs)
+            if position.turn.sampled.ids[-1] != template.end_token_id:  # it was cut off, or ended in another stop token
+                ids.append(template.end_token_id)
         enough = 8 * self._model.max_len
         if len(text) > 2 * enough and (some := len(await self._model.encode(text[:enough]))) > self._model.max_len:
             self.prompt_tokens = len(self._history) + some * len(text) // enough
@@ -100,38 +106,39 @@ class Exchange:
         self.prompt_tokens = len(self._history) + len(self._given.ids)
         return self.prompt_tokens
 
-    def _room(self) -> tuple[int, int]:
+    def _limits(self) -> tuple[int, int]:
         """The context length that holds for this turn, and how many tokens it may sample."""
         options = self._session.options
         first = len(self._path[0].given.ids) if self._path else self.prompt_tokens
         if options.max_prompt_tokens and first > options.max_prompt_tokens:
-            raise TooLong(first, options.max_prompt_tokens)
+            raise PromptTooLong(first, options.max_prompt_tokens)
         by_response = options.max_response_tokens and first + options.max_response_tokens
         limit = min(filter(None, (self._model.max_len, options.max_total_tokens, by_response)))
         if self.prompt_tokens >= limit:
-            raise TooLong(self.prompt_tokens, limit)
+            raise PromptTooLong(self.prompt_tokens, limit)
         caps = (limit - self.prompt_tokens, options.max_tokens_per_turn, self._request.max_tokens)
         return limit, min(filter(None, caps))
 
     @contextlib.contextmanager
-    def asking(self) -> Iterator[None]:
+    def continuing(self) -> Iterator[None]:
         """Mark the turn that is being continued as in use."""
-        parent = self._place.turn
+        parent = self._position.turn
         if parent:
             parent.touch()
-            parent.askers += 1
+            parent.pending_requests += 1
         try:
             yield
         finally:
             if parent:
-                parent.askers -= 1
+                parent.pending_requests -= 1
 
     async def events(self) -> AsyncGenerator[list[Event], None]:
         """The reply, as it is sampled. Closing this aborts the generation. Afterwards `ending` is set.
 
-        Calls, and what follows them, wait for the end: clients run a call at once, even if the reply then fails."""
+        Calls, and what follows them, wait for the end: clients run a call at once, even if the reply then fails or is
+        cut off."""
         model, request = self._model, self._request
-        limit, max_tokens = self._room()
+        limit, max_tokens = self._limits()
         generation = Generation(
             session=self._session.id,
             prompt=Prompt([*self._history.segments, self._given]),
@@ -150,20 +157,20 @@ class Exchange:
                     for event in self._read(output, reader, decoder):
                         (held if held or isinstance(event, Call) else ready).append(event)
                     if ready:
-                        yield self._note(ready)
+                        yield self._record(ready)
                     if reader.stop_text is not None:
                         break
         except Overflow as error:
-            raise TooLong(self.prompt_tokens, limit) from error
+            raise PromptTooLong(self.prompt_tokens, min(error.limit or limit, limit)) from error
         yield self._end(held, reader, decoder)
 
     def _read(self, output: Output, reader: Reader, decoder: Decoder) -> list[Event]:
         sample, stop_ids = self._sample, self._model.template.stop_ids
         done = len(sample.ids)
-        sample.take(output)
+        sample.append(output)
         events: list[Event] = []
         while done < len(sample.ids) and reader.stop_text is None:
-            # Token by token, where the very token counts: the end of the reasoning, or of a stop text.
+            # Go token by token where the exact token matters: at the end of the reasoning or of a stop text.
             size = 1 if self._request.stop or not reader.answering else len(sample.ids)
             ids = sample.ids[done : done + size]
             done += len(ids)
@@ -176,43 +183,52 @@ class Exchange:
     def _end(self, held: list[Event], reader: Reader, decoder: Decoder) -> list[Event]:
         sample = self._sample
         finish = sample.last and sample.last.finish
+        if not sample.ids and finish == "length":  # SGLang's answer when the prompt alone fills its KV cache
+            raise PromptTooLong(self.prompt_tokens, self.prompt_tokens)
         if not sample.ids or not (finish or reader.stop_text):
             raise EngineError("The engine stopped before it had finished a reply.")
-        cut = finish == "length" and sample.ids[-1] not in self._model.template.stop_ids
-        events = self._note(held + reader.feed(decoder.flush()) + reader.finish(cut))
-        called = any(isinstance(event, Call) for event in self._said)
-        self.ending = Ending(
-            reason="length" if cut and not reader.stop_text else "calls" if called else "stop",
+        cut_off = finish == "length" and sample.ids[-1] not in self._model.template.stop_ids
+        events = held + reader.feed(decoder.flush()) + reader.finish(cut_off)
+        cut_off = cut_off and not reader.stop_text
+        # Even a complete call is dropped from a reply that was cut off: it may be half of what the model meant to do.
+        events = self._record([event for event in events if not (cut_off and isinstance(event, Call))])
+        called = any(isinstance(event, Call) for event in self._events)
+        self.ending = ReplyEnd(
+            reason="length" if cut_off else "calls" if called else "stop",
             tokens=len(sample.ids),
             reasoning_tokens=self._reasoning_tokens,
             stop_text=reader.stop_text,
         )
         return events
 
-    def _note(self, events: list[Event]) -> list[Event]:
+    def _record(self, events: list[Event]) -> list[Event]:
         merged: list[Event] = []
         for event in events:
             last = merged[-1] if merged else None
             if isinstance(event, Call):
                 event = Call(event.name, event.arguments, "call_" + secrets.token_hex(12))
-            elif isinstance(last, Piece) and last.kind == event.kind:
+            elif isinstance(last, TextDelta) and last.kind == event.kind:
                 last.text += event.text
                 continue
             merged.append(event)
-        self._said += merged
+        self._events += merged
         return merged
 
     @contextlib.contextmanager
     def delivering(self) -> Iterator[None]:
-        """Around the write of a reply's last bytes. The turn is there before the client can build on it, and is taken
-        back if the write fails."""
-        sample, parent, said = self._sample, self._place.turn, self._said
+        """Wraps the write of a reply's last bytes. The turn is recorded before the client can continue it, and is
+        removed if the write fails."""
+        sample, parent, events = self._sample, self._position.turn, self._events
         text, reasoning = (
-            "".join(event.text for event in said if isinstance(event, Piece) and event.kind == kind)
+            "".join(event.text for event in events if isinstance(event, TextDelta) and event.kind == kind)
             for kind in ("text", "reasoning")
         )
-        likeness = Likeness.of(Message("assistant", text, reasoning, [each for each in said if isinstance(each, Call)]))
-        turn = Turn(parent, self._place.key, self._given, Segment(sample.ids), sample.logprobs, likeness, sample.steps)
+        fingerprint = Fingerprint.of(
+            Message("assistant", text, reasoning, [each for each in events if isinstance(each, Call)])
+        )
+        kind = (sample.last and sample.last.logprobs_kind) or self._model.engine.logprobs_kind
+        sampled = Segment(sample.ids)
+        turn = Turn(parent, self._position.key, self._given, sampled, sample.logprobs, kind, fingerprint, sample.steps)
         if sample.last and sample.last.routed_experts is not None:
             turn.routed_experts = sample.last.routed_experts[: self.prompt_tokens + len(sample.ids)]
         self._session.add(turn)

@@ -1,4 +1,4 @@
-"""The gateway: its life, its sessions and its routes."""
+"""The gateway's HTTP server: starting and stopping it, its sessions, and its routes."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from aiohttp.http import HttpProcessingError
 
 from uni_agent import jsontext
 from uni_agent.errors import BadInput, Fault, Kind
-from uni_agent.gateway.conversation import Json, Refusal
+from uni_agent.gateway.conversation import ApiError, Json
 from uni_agent.gateway.delivery import Delivery, error_response
 from uni_agent.gateway.engines import Engine, EngineError, engine_class
 from uni_agent.gateway.exchange import Exchange, Model
@@ -30,7 +30,7 @@ from uni_agent.gateway.wire.responses import Responses
 
 log = logging.getLogger("uni_agent.gateway")
 WIRES: dict[str, type[Wire]] = {"chat/completions": Chat, "messages": Messages, "responses": Responses}
-_GONE = "There is no such session: it was finalized or deleted, or it expired."
+_NO_SESSION = "There is no such session: it was finalized or deleted, or it expired."
 
 
 class Gateway:
@@ -43,7 +43,7 @@ class Gateway:
         self.engine = engine or engine_class(settings.engine).from_settings(settings)
         self._sessions: dict[str, Session] = {}
         self._runner: web.AppRunner | None = None
-        self._reaper: asyncio.Task[None] | None = None
+        self._expiry_task: asyncio.Task[None] | None = None
 
     async def __aenter__(self) -> Self:
         await self.start()
@@ -70,12 +70,12 @@ class Gateway:
         host = self.settings.public_host or self.settings.host
         host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
         self.url = f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
-        self._reaper = asyncio.create_task(self._expire())
+        self._expiry_task = asyncio.create_task(self._expire())
         return self.url
 
     async def stop(self) -> None:
-        if self._reaper:
-            self._reaper.cancel()
+        if self._expiry_task:
+            self._expiry_task.cancel()
         runner, self._runner = self._runner, None
         for session_id in list(self._sessions):
             self.delete(session_id)
@@ -86,12 +86,12 @@ class Gateway:
     def create(self, options: SessionOptions | None = None) -> Grant:
         try:
             return self._create(dataclasses.asdict(options or SessionOptions()), self.url)
-        except Refusal as refusal:
-            raise BadInput(f"The gateway refused the session's options: {refusal}") from refusal
+        except ApiError as problem:
+            raise BadInput(f"The gateway refused the session's options: {problem}") from problem
 
     def finalize(self, session_id: str) -> list[Trajectory]:
         if session_id not in self._sessions:
-            raise Fault(Kind.MODEL_SERVER, _GONE)
+            raise Fault(Kind.MODEL_SERVER, _NO_SESSION)
         trajectories = self._sessions[session_id].trajectories()
         self.delete(session_id)
         return trajectories
@@ -116,7 +116,7 @@ class Gateway:
                     self.delete(session.id)
 
     def _app(self) -> web.Application:
-        app = web.Application(client_max_size=self.settings.max_body_bytes, middlewares=[_refusals])
+        app = web.Application(client_max_size=self.settings.max_body_bytes, middlewares=[_error_responses])
         app.router.add_get("/health", self._health)
         app.router.add_post("/sessions", self._post_session)
         app.router.add_post("/sessions/{id}/finalize", self._post_finalize)
@@ -150,28 +150,28 @@ class Gateway:
     def _session(self, http: web.Request) -> Session:
         session = self._sessions.get(http.match_info["id"])
         if session is None:
-            raise Refusal(_GONE, 404, "session_not_found")
+            raise ApiError(_NO_SESSION, 404, "session_not_found")
         return session
 
-    def _own_session(self, http: web.Request) -> Session:
+    def _authorized_session(self, http: web.Request) -> Session:
         session = self._session(http)
         _check_key(http, session.key)
         session.last_seen = time.monotonic()
         return session
 
     async def _models(self, http: web.Request) -> web.Response:
-        limit = min(filter(None, (self._model.max_len, self._own_session(http).options.max_total_tokens)))
+        limit = min(filter(None, (self._model.max_len, self._authorized_session(http).options.max_total_tokens)))
         name = self.settings.model_path.rstrip("/").rpartition("/")[2]
         model = {"id": name, "object": "model", "created": 0, "owned_by": "uni-agent", "max_model_len": limit}
         return _json({"object": "list", "data": [model]})
 
     async def _count_tokens(self, http: web.Request) -> web.Response:
-        session = self._own_session(http)
+        session = self._authorized_session(http)
         request = Messages(await _body(http), counting=True).request
         return _json({"input_tokens": await Exchange(self._model, session, request).prepare()})
 
     async def _generate(self, http: web.Request) -> web.StreamResponse:
-        self._own_session(http)
+        self._authorized_session(http)
         wire = WIRES[http.match_info["wire"]](await _body(http))
         session = self._session(http)  # it may have ended while the body came in
         delivery = Delivery(http, wire)
@@ -180,7 +180,7 @@ class Gateway:
         session.requests.add(task)
         try:
             exchange = Exchange(self._model, session, wire.request)
-            with exchange.asking():
+            with exchange.continuing():
                 wire.prompt_tokens = await exchange.prepare()
                 if wire.request.stream:
                     return await delivery.streamed(exchange, self.settings.keep_alive)
@@ -189,44 +189,48 @@ class Gateway:
             if not session.closed:
                 raise
             task.uncancel()
-            refusal = Refusal(_GONE, 404, "session_not_found") if self._runner else Refusal("The gateway stops.", 503)
-        except Refusal as error:
-            refusal = error
+            problem = (
+                ApiError(_NO_SESSION, 404, "session_not_found")
+                if self._runner
+                else ApiError("The gateway is shutting down.", 503)
+            )
+        except ApiError as error:
+            problem = error
         except EngineError as error:
             log.warning("Session %s: %s", session.id, error)
-            refusal = Refusal(str(error), error.status, "engine_error")
+            problem = ApiError(str(error), error.status, "engine_error")
         except Exception as error:
-            if http.transport and not http.transport.is_closing():  # else the client hung up, which is no fault
+            if http.transport and not http.transport.is_closing():  # a client that disconnects is not an error
                 log.exception("Session %s: a request failed.", session.id)
-            refusal = Refusal(f"The gateway failed: {type(error).__name__}. See its log.", 500)
+            problem = ApiError(f"The gateway failed: {type(error).__name__}. See its log.", 500)
         finally:
             session.requests.discard(task)
             session.last_seen = time.monotonic()
-        return await delivery.refuse(refusal)
+        return await delivery.send_error(problem)
 
 
 @web.middleware
-async def _refusals(
+async def _error_responses(
     request: web.Request, handler: Callable[[web.Request], Awaitable[web.StreamResponse]]
 ) -> web.StreamResponse:
     try:
         return await handler(request)
-    except Refusal as error:
-        refusal = error
+    except ApiError as error:
+        problem = error
     except web.HTTPException as error:
-        refusal = Refusal(f"{error.reason}. A session serves POST <base_url>/{', /'.join(WIRES)}.", error.status)
-    return error_response(Messages if "/messages" in request.path else Chat, refusal)
+        problem = ApiError(f"{error.reason}. A session serves POST <base_url>/{', /'.join(WIRES)}.", error.status)
+    return error_response(Messages if "/messages" in request.path else Chat, problem)
 
 
 def _check_key(http: web.Request, key: str) -> None:
     scheme, _, token = http.headers.get("Authorization", "").partition(" ")
     offered = (token.strip() if scheme.lower() == "bearer" else "", http.headers.get("x-api-key", ""))
     if not any(hmac.compare_digest(each.encode(errors="replace"), key.encode(errors="replace")) for each in offered):
-        raise Refusal("This route needs another key, in Authorization: Bearer or x-api-key.", 401, "invalid_api_key")
+        raise ApiError("This route needs another key, in Authorization: Bearer or x-api-key.", 401, "invalid_api_key")
 
 
 async def _body(http: web.Request) -> Json:
-    too_large = Refusal(f"The body is larger than {http.client_max_size} bytes.", 413, "request_too_large")
+    too_large = ApiError(f"The body is larger than {http.client_max_size} bytes.", 413, "request_too_large")
     if (http.content_length or 0) > http.client_max_size:
         raise too_large
     chunks, size = [], 0
@@ -238,9 +242,9 @@ async def _body(http: web.Request) -> Json:
                 raise too_large
         body = jsontext.loads(b"".join(chunks) or b"{}")
     except (ValueError, web.RequestPayloadError, HttpProcessingError) as error:
-        raise Refusal(f"The body cannot be read as JSON: {error}.") from error
+        raise ApiError(f"The body cannot be read as JSON: {error}.") from error
     if not isinstance(body, dict):
-        raise Refusal("The body must be a JSON object.")
+        raise ApiError("The body must be a JSON object.")
     return body
 
 

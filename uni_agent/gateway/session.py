@@ -1,4 +1,4 @@
-"""A session is a tree of turns. A request is placed in it by its messages; each leaf ends a trajectory."""
+"""A session is a tree of turns. A request's messages say which turn it continues, and each leaf ends a trajectory."""
 
 from __future__ import annotations
 
@@ -15,10 +15,11 @@ import orjson
 
 from uni_agent.gateway.conversation import Message, Request
 from uni_agent.gateway.engines import Segment
+from uni_agent.gateway.logprobs import LogprobsKind, common_kind
 from uni_agent.gateway.settings import SessionOptions
 
 _clock = itertools.count(1)
-_SAID_NOTHING = ("", "(nocontent)")  # Claude Code writes the second for an empty reply
+_EMPTY_TEXTS = ("", "(nocontent)")  # Claude Code writes the second for an empty reply
 
 
 class Trajectory(TypedDict):
@@ -26,6 +27,7 @@ class Trajectory(TypedDict):
     response_ids: list[int]
     response_mask: list[int]
     response_logprobs: list[float]
+    logprobs_kind: LogprobsKind
     num_turns: int
     min_global_steps: NotRequired[int]
     max_global_steps: NotRequired[int]
@@ -42,26 +44,26 @@ class Grant:
 
 
 @dataclass(frozen=True, slots=True)
-class Likeness:
-    """Enough of a reply to know it again after a client has rewritten it. No text is kept."""
+class Fingerprint:
+    """Identifies a reply when a client sends it back, even rewritten. It holds hashes and call ids, and no text."""
 
     call_ids: tuple[str, ...]
-    gist: int
+    content: int
     reasoning: int
 
     @classmethod
-    def of(cls, reply: Message) -> Likeness:
-        return cls(tuple(call.id for call in reply.calls), _gist(reply), hash(reply.reasoning.strip()))
+    def of(cls, reply: Message) -> Fingerprint:
+        return cls(tuple(call.id for call in reply.calls), _content_hash(reply), hash(reply.reasoning.strip()))
 
 
-def _gist(reply: Message) -> int:
-    """A hash of what a reply said and called, without its spacing, its thinking or the order of keys."""
+def _content_hash(reply: Message) -> int:
+    """A hash of a reply's text and tool calls that ignores white space, reasoning and the order of keys."""
     text = "".join(reply.text.rpartition("</think>")[2].split())
     calls = [(call.name, orjson.dumps(call.parsed(), option=orjson.OPT_SORT_KEYS)) for call in reply.calls]
-    return hash(("" if text in _SAID_NOTHING else text, *calls))
+    return hash(("" if text in _EMPTY_TEXTS else text, *calls))
 
 
-_SILENCE = _gist(Message("assistant"))
+_EMPTY_REPLY = _content_hash(Message("assistant"))
 
 
 @dataclass(slots=True, eq=False)
@@ -71,12 +73,13 @@ class Turn:
     given: Segment  # the tokens that those messages added
     sampled: Segment
     logprobs: array[float]
-    likeness: Likeness
+    logprobs_kind: LogprobsKind
+    fingerprint: Fingerprint
     steps: tuple[int, int] | None = None  # the oldest and newest weights that sampled it
     routed_experts: Any = None
     children: dict[int, list[Turn]] = field(default_factory=dict)
     used: int = 0
-    askers: int = 0  # requests in flight that continue it
+    pending_requests: int = 0  # requests in flight that continue it
 
     def path(self) -> list[Turn]:
         turns: list[Turn] = []
@@ -91,17 +94,22 @@ class Turn:
 
 
 @dataclass(slots=True)
-class Place:
-    """Where a request stands: it continues `turn`, if any, with its messages from `start` on, whose hash is `key`."""
+class Position:
+    """A request continues `turn`, if any. Its messages from index `start` on are new, and `key` is their hash."""
 
     turn: Turn | None
     start: int
     key: int
-    doubts: int = 0  # replies on the way that came back with other reasoning than they had
+    mismatches: int = 0  # earlier replies that the client sent back with different reasoning
 
     def rank(self) -> tuple[int, int, bool, int]:
         turn = self.turn
-        return self.start, -self.doubts, not (turn and (turn.children or turn.askers)), turn.used if turn else 0
+        return (
+            self.start,
+            -self.mismatches,
+            not (turn and (turn.children or turn.pending_requests)),
+            turn.used if turn else 0,
+        )
 
 
 class Session:
@@ -114,52 +122,57 @@ class Session:
         self.closed = False
         self._roots: dict[int, list[Turn]] = {}
 
-    def locate(self, request: Request) -> Place:
-        """Follow the request's messages down the tree. Equal replies can leave several ways open for a while."""
+    def locate(self, request: Request) -> Position:
+        """Find the turn that a request continues. Identical replies can give several candidates; the best one wins."""
         kwargs = {key: value for key, value in request.template_kwargs.items() if key != "enable_thinking"}
-        places = [Place(None, 0, hash(orjson.dumps([request.tools, kwargs], option=orjson.OPT_SORT_KEYS)))]
+        positions = [Position(None, 0, hash(orjson.dumps([request.tools, kwargs], option=orjson.OPT_SORT_KEYS)))]
         for index, message in enumerate(request.messages):
             if message.role == "assistant":
-                if known := self._recognise(places, message, index):
-                    places = known
+                if known := self._match_reply(positions, message, index):
+                    positions = known
                     continue
-                mark = _gist(message)
+                message_hash = _content_hash(message)
             else:
-                mark = hash((message.role, message.text.strip()))
-            for place in tuple(places):  # clients drop an empty reply from their history
-                for turn in self._below(place.turn).get(place.key, ()):
-                    if turn.likeness.gist == _SILENCE:
-                        places.append(Place(turn, index, 0, place.doubts))
-            for place in places:
-                place.key = hash((place.key, mark))
-        return max(places, key=Place.rank)
+                message_hash = hash((message.role, message.text.strip()))
+            for position in tuple(positions):  # clients drop an empty reply from their history
+                for turn in self._children(position.turn).get(position.key, ()):
+                    if turn.fingerprint.content == _EMPTY_REPLY:
+                        positions.append(Position(turn, index, 0, position.mismatches))
+            for position in positions:
+                position.key = hash((position.key, message_hash))
+        return max(positions, key=Position.rank)
 
-    def _recognise(self, places: list[Place], reply: Message, index: int) -> list[Place]:
-        asked = [(place, turn) for place in places for turn in self._below(place.turn).get(place.key, ())]
+    def _match_reply(self, positions: list[Position], reply: Message, index: int) -> list[Position]:
+        candidates = [
+            (position, turn) for position in positions for turn in self._children(position.turn).get(position.key, ())
+        ]
         for call in reply.calls:
-            for place, turn in asked:
-                if call.id in turn.likeness.call_ids:
-                    return [Place(turn, index + 1, 0, place.doubts)]
-        if not asked:
+            for position, turn in candidates:
+                if call.id in turn.fingerprint.call_ids:
+                    return [Position(turn, index + 1, 0, position.mismatches)]
+        if not candidates:
             return []
-        seen = Likeness.of(reply)
+        seen = Fingerprint.of(reply)
         return [
-            Place(
-                turn, index + 1, 0, place.doubts + bool(reply.reasoning and turn.likeness.reasoning != seen.reasoning)
+            Position(
+                turn,
+                index + 1,
+                0,
+                position.mismatches + bool(reply.reasoning and turn.fingerprint.reasoning != seen.reasoning),
             )
-            for place, turn in asked
-            if turn.likeness.gist == seen.gist
+            for position, turn in candidates
+            if turn.fingerprint.content == seen.content
         ]
 
-    def _below(self, turn: Turn | None) -> dict[int, list[Turn]]:
+    def _children(self, turn: Turn | None) -> dict[int, list[Turn]]:
         return turn.children if turn else self._roots
 
     def add(self, turn: Turn) -> None:
-        self._below(turn.parent).setdefault(turn.key, []).append(turn)
+        self._children(turn.parent).setdefault(turn.key, []).append(turn)
         turn.touch()
 
     def remove(self, turn: Turn) -> None:
-        siblings = self._below(turn.parent)
+        siblings = self._children(turn.parent)
         siblings[turn.key].remove(turn)
         if not siblings[turn.key]:
             del siblings[turn.key]
@@ -168,7 +181,7 @@ class Session:
         self.closed = True
         for request in self.requests:
             request.cancel()
-        for turn in list(self._turns()):  # parents and children refer to each other; parted, they are freed at once
+        for turn in list(self._turns()):  # break the reference cycles, so that the memory is freed at once
             turn.children.clear()
         self._roots.clear()
 
@@ -180,34 +193,37 @@ class Session:
                 yield turn
 
     def trajectories(self) -> list[Trajectory]:
-        """In order of last use. A turn that several share has mask 1 in the last of them."""
+        """The trajectories in order of last use. A turn that several share has mask 1 only in the last of them."""
         leaves = sorted((turn for turn in self._turns() if not turn.children), key=lambda turn: -turn.used)
-        credited: set[Turn] = set()
-        return [_trajectory(leaf.path(), credited) for leaf in leaves][::-1]
+        counted: set[Turn] = set()
+        return [_trajectory(leaf.path(), counted) for leaf in leaves][::-1]
 
 
-def _trajectory(turns: Sequence[Turn], credited: set[Turn]) -> Trajectory:
+def _trajectory(turns: Sequence[Turn], counted: set[Turn]) -> Trajectory:
     ids: list[int] = []
     mask: list[int] = []
     logprobs: list[float] = []
     steps: list[int] = []
+    kinds: list[LogprobsKind] = []
     for turn in turns:
         if turn.parent:
             ids += turn.given.ids
-        if turn in credited:
+        if turn in counted:
             ids += turn.sampled.ids
             continue
-        credited.add(turn)
+        counted.add(turn)
         context = len(ids) - len(mask)
         ids += turn.sampled.ids
         mask += [0] * context + [1] * len(turn.sampled.ids)
         logprobs += [0.0] * context + turn.logprobs.tolist()
         steps += turn.steps or ()
+        kinds.append(turn.logprobs_kind)
     trajectory = Trajectory(
         prompt_ids=turns[0].given.ids.tolist(),
         response_ids=ids,
         response_mask=mask,
         response_logprobs=logprobs,
+        logprobs_kind=common_kind(kinds),
         num_turns=len(turns),
     )
     if steps:

@@ -1,4 +1,4 @@
-"""What a gateway and a session can be told."""
+"""The settings of a gateway, and the options of a session."""
 
 from __future__ import annotations
 
@@ -10,8 +10,10 @@ from urllib.parse import urlsplit
 
 from uni_agent.errors import BadInput, choices
 from uni_agent.gateway.checkpoint import read_checkpoint
-from uni_agent.gateway.conversation import Json, Refusal
+from uni_agent.gateway.conversation import ApiError, Json
 from uni_agent.gateway.engines import engine_class
+from uni_agent.gateway.engines.replicas import HttpEngine
+from uni_agent.gateway.logprobs import explain
 from uni_agent.gateway.parsers import BUILTIN, load_parser
 from uni_agent.gateway.wire.fields import SAMPLING, count, optional, read_sampling
 
@@ -64,13 +66,13 @@ def _is_root(url: str) -> bool:
 
 
 def load_template(settings: Settings) -> tuple[Template, int | None]:
-    """The proven template, and the context length that the checkpoint states."""
+    """The checked chat template, and the context length that the checkpoint states."""
     from uni_agent.gateway.template import Template
 
     checkpoint = read_checkpoint(settings.model_path, settings.chat_template)
     template = Template(checkpoint, settings.model_path)
     if template.written_call and settings.tool_parser in BUILTIN:
-        fitting = [name for name in BUILTIN if _reads(name, template.written_call)]
+        fitting = [name for name in BUILTIN if _parses(name, template.written_call)]
         if settings.tool_parser not in fitting:
             template.warnings.append(
                 f"The tool parser {settings.tool_parser} cannot read calls as the chat template of "
@@ -80,7 +82,7 @@ def load_template(settings: Settings) -> tuple[Template, int | None]:
     return template, checkpoint.max_model_len
 
 
-def _reads(name: str, text: str) -> bool:
+def _parses(name: str, text: str) -> bool:
     parser = load_parser(name)
     return bool(parser.parse(text.partition(parser.start)[2].partition(parser.end)[0], {}))
 
@@ -94,11 +96,23 @@ def validate(settings: Settings, engine: bool = True) -> list[str]:
     return load_template(settings)[0].warnings
 
 
+async def describe_logprobs(settings: Settings) -> str:
+    """For `doctor`: which kind of logprobs the engine gives, and which flag changes it. Loads no weights."""
+    engine = engine_class(settings.engine).from_settings(settings)
+    if not isinstance(engine, HttpEngine):
+        return explain(settings.engine, engine.logprobs_kind)
+    try:
+        await engine.start()
+        return explain(settings.engine, await engine.measure_logprobs())
+    finally:
+        await engine.close()
+
+
 @dataclass(frozen=True)
 class SessionOptions:
     """The body of POST /sessions."""
 
-    sampling_params: Json = field(default_factory=dict)  # these beat the client's
+    sampling_params: Json = field(default_factory=dict)  # these override the client's
     max_total_tokens: int | None = None  # a trajectory's prompt and response together
     max_tokens_per_turn: int | None = None
     max_prompt_tokens: int | None = None  # a trajectory's first prompt
@@ -111,7 +125,7 @@ class SessionOptions:
         for keys, known in ((body, names), (sampling, [*SAMPLING, "max_tokens", "logprobs"])):
             for key in keys:
                 if key not in known:
-                    raise Refusal(f"Unknown key '{key[:100]}'. {choices(key[:100], known)}")
+                    raise ApiError(f"Unknown key '{key[:100]}'. {choices(key[:100], known)}")
         limits = {name: count(body, name) for name in names[1:]}
         caps = filter(None, (limits["max_tokens_per_turn"], count(sampling, "max_tokens")))
         return cls(read_sampling(sampling), **limits | {"max_tokens_per_turn": min(caps, default=None)})

@@ -1,4 +1,4 @@
-"""The checkpoint's own chat template: a whole first prompt, and after that only what each turn adds."""
+"""Renders the checkpoint's chat template: the whole first prompt, and after that only the text that a turn adds."""
 
 from __future__ import annotations
 
@@ -16,11 +16,11 @@ import jinja2.sandbox
 
 from uni_agent.errors import BadInput
 from uni_agent.gateway.checkpoint import Checkpoint
-from uni_agent.gateway.conversation import Call, Json, Message, Refusal
+from uni_agent.gateway.conversation import ApiError, Call, Json, Message
 from uni_agent.gateway.vocabulary import Vocabulary
 
 SENTINEL = "reply" + secrets.token_hex(8)
-_ASK = Message("user", "A question.")
+_QUESTION = Message("user", "A question.")
 
 
 def _tool(name: str) -> Json:
@@ -28,7 +28,7 @@ def _tool(name: str) -> Json:
     return {"type": "function", "function": {"name": name, "description": "A tool.", "parameters": parameters}}
 
 
-_STAND_IN_TOOLS = [_tool("stand_in")]
+_PLACEHOLDER_TOOLS = [_tool("placeholder")]
 
 
 class Template:
@@ -39,44 +39,48 @@ class Template:
         self.warnings: list[str] = []
         self.written_call = ""  # a turn with a call, as the template writes it, if it can
         self._variables = checkpoint.named_tokens
-        self._shows_calls = self._shows_results = self._shows_late_system = True
+        self._renders_calls = self._renders_results = self._renders_late_system = True
         try:
             self._plain = _compile(checkpoint.template)
             same = checkpoint.tools_template == checkpoint.template
             self._with_tools = self._plain if same else _compile(checkpoint.tools_template)
-            self._closer = self._find_closer()
+            self._end_token = self._find_end_token()
             self._probe(name)
-            self._prove()
-        except (Refusal, jinja2.TemplateError) as error:
+            self._check_appending()
+        except (ApiError, jinja2.TemplateError) as error:
             raise BadInput(
                 f"The chat template of {name} cannot be extended safely: {error}. "
                 "Use another checkpoint, or give another template with --chat-template."
             ) from error
-        self.closer_id = self.vocabulary.control[self._closer]
-        eos = self.vocabulary.control.get(self._variables.get("eos_token", ""), self.closer_id)
-        self.stop_ids = tuple(dict.fromkeys([self.closer_id, eos, *checkpoint.eos_ids]))
+        self.end_token_id = self.vocabulary.control[self._end_token]
+        eos = self.vocabulary.control.get(self._variables.get("eos_token", ""), self.end_token_id)
+        self.stop_ids = tuple(dict.fromkeys([self.end_token_id, eos, *checkpoint.eos_ids]))
 
-    def first(self, messages: Sequence[Message], tools: list[Json], kwargs: Json, ask: bool = True) -> str:
+    def first(
+        self, messages: Sequence[Message], tools: list[Json], kwargs: Json, generation_prompt: bool = True
+    ) -> str:
         """A whole prompt, as transformers renders it."""
         shield = self.vocabulary.shield
         variables = self._variables | shield(kwargs)
         variables |= {"messages": self._convert(messages), "tools": shield(tools) or None, "documents": None}
         try:
-            return (self._with_tools if tools else self._plain).render(variables, add_generation_prompt=ask)
+            return (self._with_tools if tools else self._plain).render(
+                variables, add_generation_prompt=generation_prompt
+            )
         except Exception as error:  # a template is a program, and can fail in any way on what a client sends
-            raise Refusal(f"the chat template refused the conversation: {error}") from error
+            raise ApiError(f"the chat template refused the conversation: {error}") from error
 
     def after(self, calls: Sequence[Call], messages: Sequence[Message], tools: list[Json], kwargs: Json) -> str:
         """What follows the closing token of a reply that made `calls`: `messages`, and the next reply's opening."""
-        made = [Call(call.name, {"text": SENTINEL}, call.id) for call in calls if self._shows_calls]
-        stand_in = [_ASK, Message("assistant", "" if made else SENTINEL, calls=made), *messages]
-        return self._past_sentinel(self.first(stand_in, _STAND_IN_TOOLS if tools else [], kwargs))
+        made = [Call(call.name, {"text": SENTINEL}, call.id) for call in calls if self._renders_calls]
+        placeholder = [_QUESTION, Message("assistant", "" if made else SENTINEL, calls=made), *messages]
+        return self._after_sentinel(self.first(placeholder, _PLACEHOLDER_TOOLS if tools else [], kwargs))
 
-    def _past_sentinel(self, text: str) -> str:
+    def _after_sentinel(self, text: str) -> str:
         _, sentinel, rest = text.rpartition(SENTINEL)
-        _, closer, rest = rest.partition(self._closer)
-        if not (sentinel and closer):
-            raise Refusal(f"an earlier assistant turn is left out, or does not end in {self._closer}")
+        _, end_token, rest = rest.partition(self._end_token)
+        if not (sentinel and end_token):
+            raise ApiError(f"an earlier assistant turn is left out, or does not end in {self._end_token}")
         return rest
 
     def _convert(self, messages: Sequence[Message]) -> list[Json]:
@@ -84,13 +88,13 @@ class Template:
         names: dict[str, str] = {}
         for message in messages:
             role = message.role
-            late_system = role == "system" and bool(out) and not self._shows_late_system
+            late_system = role == "system" and bool(out) and not self._renders_late_system
             # Tool results and user messages carry text from outside, so not even <tool_call> is a token there.
             text = self.vocabulary.shield(message.text, markup=role in ("user", "tool"))
             if late_system and len(out) == 1 and out[0]["role"] == "system":
                 out[0]["content"] += "\n\n" + text
                 continue
-            if late_system or (role == "tool" and not self._shows_results):
+            if late_system or (role == "tool" and not self._renders_results):
                 role = "user"
             if message.joined and out and out[-1]["role"] == role:
                 out[-1]["content"] += "\n" + text
@@ -107,62 +111,62 @@ class Template:
             out.append({"role": role, "content": text} | self.vocabulary.shield(more))
         return out
 
-    def _find_closer(self) -> str:
-        text = self.first([_ASK, Message("assistant", SENTINEL)], [], {}, ask=False)
+    def _find_end_token(self) -> str:
+        text = self.first([_QUESTION, Message("assistant", SENTINEL)], [], {}, generation_prompt=False)
         if SENTINEL not in text:
-            raise Refusal("it does not show what the assistant said")
-        closer = self.vocabulary.leading_control(text.rpartition(SENTINEL)[2].lstrip())
-        if closer is None:
-            raise Refusal("no control token ends an assistant turn, so the end of a reply cannot be found")
-        if self.vocabulary.control[closer] in self.vocabulary.encode(self.vocabulary.shield(closer)):
-            raise Refusal(f"its tokenizer cannot write {closer} as plain text")
-        return closer
+            raise ApiError("it does not show what the assistant said")
+        end_token = self.vocabulary.leading_control(text.rpartition(SENTINEL)[2].lstrip())
+        if end_token is None:
+            raise ApiError("no control token ends an assistant turn, so the end of a reply cannot be found")
+        if self.vocabulary.control[end_token] in self.vocabulary.encode(self.vocabulary.shield(end_token)):
+            raise ApiError(f"its tokenizer cannot write {end_token} as plain text")
+        return end_token
 
-    def _shows(self, messages: list[Message], tools: list[Json], *in_order: str) -> bool:
+    def _renders(self, messages: list[Message], tools: list[Json], *in_order: str) -> bool:
         try:
             text = self.first(messages, tools, {})
-        except Refusal:
+        except ApiError:
             return False
         places = [text.find(word) for word in in_order]
         return -1 not in places and places == sorted(places)
 
     def _probe(self, name: str) -> None:
-        """Learn what the template can show. What it cannot is given to it as a user message."""
+        """Find which kinds of message the template renders. The others will be given to it as user messages."""
         tools, call = [_tool("probe_tool")], Call("probe_tool", {"text": SENTINEL}, "abcdefghi")
-        called = [_ASK, Message("assistant", calls=[call]), Message("tool", "A result.", call_id=call.id)]
-        late = [_ASK, Message("assistant", SENTINEL), Message("user", "More."), Message("system", "A reminder.")]
-        self._shows_results = self._shows(called, tools, "A result.")
-        self._shows_calls = self._shows(called, tools, SENTINEL)
-        if self._shows_calls:
-            self.written_call = self.first(called, tools, {}).rpartition(_ASK.text)[2]
-        self._shows_late_system = self._shows(late, [], "More.", "A reminder.")
-        if not self._shows([_ASK], tools, "probe_tool"):
+        called = [_QUESTION, Message("assistant", calls=[call]), Message("tool", "A result.", call_id=call.id)]
+        late = [_QUESTION, Message("assistant", SENTINEL), Message("user", "More."), Message("system", "A reminder.")]
+        self._renders_results = self._renders(called, tools, "A result.")
+        self._renders_calls = self._renders(called, tools, SENTINEL)
+        if self._renders_calls:
+            self.written_call = self.first(called, tools, {}).rpartition(_QUESTION.text)[2]
+        self._renders_late_system = self._renders(late, [], "More.", "A reminder.")
+        if not self._renders([_QUESTION], tools, "probe_tool"):
             self.warnings.append(
                 f"The chat template of {name} ignores tools: the model will not see a request's tool definitions. "
                 "Describe them in the prompt, or use a checkpoint that was trained to call tools."
             )
 
-    def _prove(self) -> None:
+    def _check_appending(self) -> None:
         """Check that what we would append equals what the template gives for the whole conversation."""
         tools, call = [_tool("probe_tool")], Call("probe_tool", {"text": SENTINEL}, "abcdefghi")
         opening = [Message("user", "The first question.")]
-        if self._shows([Message("system", "The rules."), *opening], [], "The rules."):
+        if self._renders([Message("system", "The rules."), *opening], [], "The rules."):
             opening.insert(0, Message("system", "The rules."))
         history = [*opening, Message("assistant", "The first answer."), Message("user", "The second question.")]
         cases: list[tuple[list[Json], Message, Message]]
         cases = [([], Message("assistant", SENTINEL), Message("user", "The last question."))]
-        if self._shows_calls:
+        if self._renders_calls:
             cases.append((tools, *cases[0][1:]))
             cases.append((tools, Message("assistant", calls=[call]), Message("tool", "A result.", call_id=call.id)))
         for offered, reply, new in cases:
             whole = self.first([*history, reply, new], offered, {})
-            if new.text not in self._past_sentinel(whole):
-                raise Refusal(f"a new {new.role} message does not come after the end of the turn before it")
-            if self._past_sentinel(whole) != self.after(reply.calls, [new], offered, {}):
-                raise Refusal(f"how it writes a new {new.role} message depends on the earlier conversation")
+            if new.text not in self._after_sentinel(whole):
+                raise ApiError(f"a new {new.role} message does not come after the end of the turn before it")
+            if self._after_sentinel(whole) != self.after(reply.calls, [new], offered, {}):
+                raise ApiError(f"how it writes a new {new.role} message depends on the earlier conversation")
             begun = self.first(opening, offered, {})
             if not whole.startswith("".join(begun.partition(opening[-1].text)[:2])):
-                raise Refusal("it rewrites the start of the prompt as the conversation grows")
+                raise ApiError("it rewrites the start of the prompt as the conversation grows")
 
 
 class _Generation(jinja2.ext.Extension):

@@ -1,4 +1,4 @@
-"""The seam to an inference engine: token ids in, a stream of ids and logprobs out."""
+"""The interface to an inference engine: it takes token ids, and streams back ids and logprobs."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ import orjson
 
 from uni_agent import plugins
 from uni_agent.errors import BadInput
+from uni_agent.gateway.logprobs import LogprobsKind
 
 if TYPE_CHECKING:
     from uni_agent.gateway.settings import Settings
@@ -31,12 +32,16 @@ class EngineError(Exception):
 
 
 class Overflow(Exception):
-    """The engine refused the prompt as too long."""
+    """The engine refused the prompt as too long. `limit` is the number of tokens that it allows, if it said so."""
+
+    def __init__(self, message: str = "", limit: int | None = None) -> None:
+        super().__init__(message)
+        self.limit = limit
 
 
 @dataclass(slots=True)
 class Segment:
-    """A run of tokens that never changes, so it is written as JSON at most once."""
+    """A sequence of tokens that never changes, so its JSON is computed once and cached."""
 
     ids: array[int]
     _json: bytes | None = None
@@ -74,7 +79,7 @@ class Prompt:
 
 @dataclass(slots=True)
 class Generation:
-    session: str  # the sticky key: generations that share it mostly share a prefix
+    session: str  # for sticky routing: generations of one session mostly share a prefix
     prompt: Prompt
     max_tokens: int
     sampling: Mapping[str, Any] = field(default_factory=dict)  # temperature, top_p and so on, by vLLM's names
@@ -93,12 +98,14 @@ class Output:
     min_global_steps: int | None = None
     max_global_steps: int | None = None
     routed_experts: Any = None  # on the last output: an array with one row for each token, the prompt's included
+    logprobs_kind: LogprobsKind | None = None  # on the last output, if it is not the engine's
 
 
 class Engine(Protocol):
-    """Subclass it, and only `generate` is left to write."""
+    """A subclass has to define only `generate`."""
 
     max_model_len: int | None = None
+    logprobs_kind: LogprobsKind = "unknown"
 
     def generate(self, generation: Generation) -> AsyncGenerator[Output, None]:
         """An async generator. It is cancelled or closed when the client hangs up, and should then abort, if it can.

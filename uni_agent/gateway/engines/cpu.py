@@ -25,7 +25,7 @@ class _Cache:
     values: Any = None
 
     def keep(self, prompt: list[int]) -> int:
-        """Forget what `prompt` does not begin with. Its last token is always run again, for its logits."""
+        """Crop the cache to the prefix that it shares with `prompt`, whose last token is always run, for its logits."""
         pairs = enumerate(zip(self.ids, prompt[:-1], strict=False))
         shared = next((at for at, (old, new) in pairs if old != new), min(len(self.ids), len(prompt) - 1))
         if shared < len(self.ids):
@@ -39,8 +39,8 @@ class _Cache:
 
 
 class CpuEngine(Engine):
-    """Logprobs are the model's own, as `vllm serve` gives them, or with `processed_logprobs` those of the
-    distribution that was sampled, as verl asks for. `tokens_run` counts the tokens that went through the model."""
+    """Logprobs are raw, as `vllm serve` gives them, or with `processed_logprobs` those of the distribution that was
+    sampled, as verl asks for. `tokens_run` counts the tokens that went through the model."""
 
     def __init__(self, model_path: str, *, processed_logprobs: bool = False, cached_sessions: int = 8) -> None:
         for package in ("torch", "transformers"):
@@ -48,7 +48,7 @@ class CpuEngine(Engine):
                 raise BadInput(f"--engine cpu needs {package}. Install the extra: pip install 'uni-agent[cpu]'.")
         self.tokens_run = 0
         self._model_path = os.path.expanduser(model_path)
-        self._processed = processed_logprobs
+        self.logprobs_kind = "processed" if processed_logprobs else "raw"
         self._cached_sessions = cached_sessions
         self._caches: dict[str, _Cache] = {}
         self._slots = asyncio.Semaphore(cached_sessions)  # each running generation holds a cache too
@@ -75,22 +75,24 @@ class CpuEngine(Engine):
 
         ids = generation.prompt.tolist()
         begin = len(ids)
-        room = min(generation.max_tokens, self.max_model_len - begin if self.max_model_len else generation.max_tokens)
-        if room < 1:
-            raise Overflow(f"The prompt of {begin} tokens fills the model's context of {self.max_model_len}.")
+        max_tokens = min(
+            generation.max_tokens, self.max_model_len - begin if self.max_model_len else generation.max_tokens
+        )
+        if max_tokens < 1:
+            raise Overflow(f"The prompt of {begin} tokens fills the model's context.", self.max_model_len)
         random = torch.Generator()
         random.manual_seed(generation.sampling.get("seed", random.seed()))
         stop_ids = generation.stop_ids or self._eos_ids
         async with self._slots:
             cache = self._caches.pop(generation.session, None) or _Cache()
             done = await self._run(cache.keep, ids)
-            for count in range(1, room + 1):
+            for count in range(1, max_tokens + 1):
                 for at in range(done, len(ids), _PREFILL):
                     logits = await self._run(self._forward, cache, ids[at : at + _PREFILL])
                 token, logprob = await self._run(self._sample, logits, ids, begin, generation.sampling, random)
                 done = len(ids)
                 ids.append(token)
-                if token in stop_ids or count == room:
+                if token in stop_ids or count == max_tokens:
                     break
                 yield Output([token], [logprob])
             self._caches[generation.session] = cache
@@ -105,7 +107,7 @@ class CpuEngine(Engine):
         import torch
         from transformers import AutoModelForCausalLM
 
-        if "OMP_NUM_THREADS" not in os.environ:  # leave cores to the sandboxes: threads that share one crawl
+        if "OMP_NUM_THREADS" not in os.environ:  # leave cores to the sandboxes: threads that share a core are very slow
             torch.set_num_threads(max(1, torch.get_num_threads() // 2))
         try:
             self._model = AutoModelForCausalLM.from_pretrained(self._model_path, dtype=torch.float32).eval()
@@ -137,7 +139,7 @@ class CpuEngine(Engine):
         else:
             scores = _truncate(scores / temperature, sampling)
             token = int(torch.multinomial(scores.softmax(-1), 1, generator=random))
-        return token, float((scores if self._processed else logits).log_softmax(-1)[token])
+        return token, float((scores if self.logprobs_kind == "processed" else logits).log_softmax(-1)[token])
 
 
 def _penalise(scores: Any, ids: list[int], begin: int, sampling: Mapping[str, Any]) -> Any:
@@ -159,6 +161,6 @@ def _truncate(scores: Any, sampling: Mapping[str, Any]) -> Any:
     if 0 < (top_k := sampling.get("top_k", 0)) < len(scores):
         scores = scores.masked_fill(scores < scores.topk(top_k).values[-1], -float("inf"))
     if (top_p := sampling.get("top_p", 1)) < 1:
-        chances, order = scores.softmax(-1).sort(descending=True)
-        scores[order[chances.cumsum(-1) - chances >= top_p]] = -float("inf")
+        probabilities, order = scores.softmax(-1).sort(descending=True)
+        scores[order[probabilities.cumsum(-1) - probabilities >= top_p]] = -float("inf")
     return scores

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import io
 import logging
+import re
 from abc import abstractmethod
-from collections.abc import AsyncGenerator, Sequence
-from dataclasses import dataclass
+from collections.abc import AsyncGenerator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, Self
 
 import aiohttp
@@ -15,25 +17,29 @@ import orjson
 
 from uni_agent import sse
 from uni_agent.errors import BadInput
-from uni_agent.gateway.engines import Engine, EngineError, Generation, Output, Overflow
+from uni_agent.gateway.engines import Engine, EngineError, Generation, Output, Overflow, Prompt
+from uni_agent.gateway.logprobs import PROBE_PROMPT, LogprobsKind, common_kind, measure_kind
 
 if TYPE_CHECKING:
     from uni_agent.gateway.settings import Settings
 
 log = logging.getLogger("uni_agent.gateway")
-_OVERFLOW = (
+_OVERFLOW_PHRASES = (
     "maximum context length",
     "longer than the maximum model length",
     "longer than the model's context length",
     "exceeds the maximum allowed length",
+    "cannot be greater than max_model_len",
+    "max_tokens must be at least 1",  # we never send 0: vLLM has lowered it to what a full context leaves
 )
-_BROKEN = (aiohttp.ClientError, TimeoutError, ConnectionError)
-_UNREADABLE = (ValueError, LookupError, TypeError, AttributeError)
+_STATED_LIMIT = re.compile(r"(?:(?:context|model|allowed) length (?:is |of |\()|max_model_len=)(\d+)")
+_CONNECTION_ERRORS = (aiohttp.ClientError, TimeoutError, ConnectionError)
+_FORMAT_ERRORS = (ValueError, LookupError, TypeError, AttributeError)
 _ECHO = b'"prompt_token_ids":'
 
 
-class Unwell(EngineError):
-    """This replica failed; another may not."""
+class ReplicaError(EngineError):
+    """This replica failed, so the request may be sent to another."""
 
 
 @dataclass(eq=False)
@@ -42,7 +48,9 @@ class Replica:
     up: bool = False
     seen: bool = False  # whether it has ever told us its model
     model: str | None = None
+    owner: str | None = None  # "vllm" or "sglang", if it is one of those
     max_model_len: int | None = None
+    logprobs_kind: asyncio.Task[LogprobsKind] | None = None  # measured again after the replica was down
     running: int = 0
     sessions: int = 0
     probe: asyncio.Task[bool] | None = None
@@ -51,12 +59,12 @@ class Replica:
 class HttpEngine(Engine):
     probe_interval = 5.0
     probe_timeout = 10.0
-    silence_timeout = 3600.0  # a queue can be long, and an unstreamed reply is silent until it is whole
+    silence_timeout = 3600.0  # a queue can be long, and an unstreamed reply sends nothing until it ends
 
     def __init__(self, urls: Sequence[str], key: str | None = None) -> None:
         roots = dict.fromkeys(url.rstrip("/").removesuffix("/v1") for url in urls)
         self._replicas = [Replica(root) for root in roots]
-        self._homes: dict[str, Replica] = {}
+        self._assigned: dict[str, Replica] = {}
         self._headers = {"Content-Type": "application/json"} | ({"Authorization": f"Bearer {key}"} if key else {})
         self._tasks: set[asyncio.Task[Any]] = set()
         self._monitor: asyncio.Task[None] | None = None
@@ -69,6 +77,14 @@ class HttpEngine(Engine):
 
     @abstractmethod
     def generate_on(self, replica: Replica, generation: Generation) -> AsyncGenerator[Output, None]: ...
+
+    async def usable_length(self, replica: Replica, listed: int) -> int:
+        """How many tokens a prompt and its reply may have together. `listed` is what GET /v1/models says."""
+        return listed
+
+    def fitting_max_tokens(self, error: Overflow, generation: Generation) -> int:
+        """The largest `max_tokens` that a server which answered with `error` accepts. Below 1 if there is none."""
+        return (error.limit or 0) - len(generation.prompt)
 
     async def start(self) -> None:
         self.client = aiohttp.ClientSession(
@@ -83,7 +99,7 @@ class HttpEngine(Engine):
     async def close(self) -> None:
         if monitor := self._monitor:
             self._monitor = None
-            tasks = [monitor, *(replica.probe for replica in self._replicas if replica.probe)]
+            tasks = [monitor, *(task for each in self._replicas for task in (each.probe, each.logprobs_kind) if task)]
             for task in tasks:
                 task.cancel()
             await asyncio.wait([*tasks, *self._tasks], timeout=2)
@@ -98,47 +114,94 @@ class HttpEngine(Engine):
         return False
 
     def release(self, session: str) -> None:
-        if home := self._homes.pop(session, None):
-            home.sessions -= 1
+        if replica := self._assigned.pop(session, None):
+            replica.sessions -= 1
 
     async def generate(self, generation: Generation) -> AsyncGenerator[Output, None]:
         untried, problem = list(self._replicas), ""
         while untried:
             replica = self._route(generation.session, untried)
             untried.remove(replica)
-            begun = False
+            started = False
             replica.running += 1
             try:
                 if not replica.seen and not await asyncio.shield(self._probe(replica)):
-                    raise Unwell("it is not answering GET /v1/models")
-                async with contextlib.aclosing(self.generate_on(replica, generation)) as outputs:
+                    raise ReplicaError("it is not answering GET /v1/models")
+                kind = await self._logprobs_kind(replica)
+                async with contextlib.aclosing(self._generate_what_fits(replica, generation)) as outputs:
                     async for output in outputs:
-                        begun = True
+                        started, output.logprobs_kind = True, kind
                         yield output
                 return
-            except (Unwell, *_BROKEN) as error:
+            except (ReplicaError, *_CONNECTION_ERRORS) as error:
                 problem = str(error) or type(error).__name__
-                self._mark(replica, problem)
-                if begun:
+                self._set_health(replica, problem)
+                if started:
                     raise EngineError(f"The engine failed in the middle of a reply: {problem}") from error
-            except _UNREADABLE as error:
+            except _FORMAT_ERRORS as error:
                 raise EngineError(f"The engine's reply is not of the expected form: {error!r}") from error
             finally:
                 replica.running -= 1
         raise EngineError(f"No engine replica gave a reply. The last one: {problem}", 503)
 
-    def _route(self, session: str, untried: list[Replica]) -> Replica:
-        home = self._homes.get(session)
-        if home and home.up and home in untried:
-            return home
-        self.release(session)
-        home = self._homes[session] = min(untried, key=lambda each: (not each.up, each.running, each.sessions))
-        home.sessions += 1
-        return home
+    async def _generate_what_fits(self, replica: Replica, generation: Generation) -> AsyncGenerator[Output, None]:
+        """A server may allow fewer tokens than it lists, or list no limit. It refuses before it samples a token."""
+        try:
+            async with contextlib.aclosing(self.generate_on(replica, generation)) as outputs:
+                async for output in outputs:
+                    yield output
+            return
+        except Overflow as error:
+            fitting = self.fitting_max_tokens(error, generation)
+            if not 0 < fitting < generation.max_tokens:
+                raise
+        async with contextlib.aclosing(self.generate_on(replica, replace(generation, max_tokens=fitting))) as outputs:
+            async for output in outputs:
+                yield output
 
-    def _mark(self, replica: Replica, problem: str | None) -> None:
+    async def measure_logprobs(self) -> LogprobsKind:
+        """The kind of logprobs that the replicas which are up give."""
+        await asyncio.gather(*map(self._probe, self._replicas))
+        try:
+            return common_kind([await self._logprobs_kind(each) for each in self._replicas if each.up])
+        except (ReplicaError, *_CONNECTION_ERRORS):
+            return "unknown"
+
+    async def _logprobs_kind(self, replica: Replica) -> LogprobsKind:
+        if replica.logprobs_kind is None:
+            replica.logprobs_kind = asyncio.create_task(self._measure_logprobs(replica))
+        return await asyncio.shield(replica.logprobs_kind)
+
+    async def _measure_logprobs(self, replica: Replica) -> LogprobsKind:
+        async def first_logprob(sampling: Mapping[str, Any]) -> float:
+            outputs = self.generate_on(replica, Generation("probe", Prompt.of(PROBE_PROMPT), 1, sampling))
+            (logprob,) = [each async for output in outputs for each in output.logprobs or ()]
+            return logprob
+
+        if replica.owner not in ("vllm", "sglang"):  # another server may sample, or route, in other ways
+            return "unknown"
+        try:
+            return await measure_kind(first_logprob)
+        except (ReplicaError, *_CONNECTION_ERRORS):
+            replica.logprobs_kind = None
+            raise
+        except (EngineError, Overflow, *_FORMAT_ERRORS) as error:
+            log.warning("The engine at %s did not show which kind of logprobs it gives: %s", replica.url, error)
+            return "unknown"
+
+    def _route(self, session: str, untried: list[Replica]) -> Replica:
+        replica = self._assigned.get(session)
+        if replica and replica.up and replica in untried:
+            return replica
+        self.release(session)
+        replica = self._assigned[session] = min(untried, key=lambda each: (not each.up, each.running, each.sessions))
+        replica.sessions += 1
+        return replica
+
+    def _set_health(self, replica: Replica, problem: str | None) -> None:
         if problem and replica.up:
             log.warning("The engine at %s is down: %s", replica.url, problem)
+            replica.logprobs_kind = None  # it may come back with other flags
         replica.up = problem is None
 
     async def _watch(self) -> None:
@@ -151,34 +214,34 @@ class HttpEngine(Engine):
         if replica.probe is None:
             replica.up = True  # until it is known, so that a replica that is down from the start is logged
         if replica.probe is None or replica.probe.done():
-            replica.probe = asyncio.create_task(self._ask_model(replica))
+            replica.probe = asyncio.create_task(self._check_health(replica))
         return replica.probe
 
-    async def _ask_model(self, replica: Replica) -> bool:
+    async def _check_health(self, replica: Replica) -> bool:
         timeout = aiohttp.ClientTimeout(total=self.probe_timeout)
         try:
             async with self.client.get(replica.url + "/v1/models", timeout=timeout) as response:
                 status, data = response.status, await response.read()
-        except _BROKEN as error:
-            self._mark(replica, str(error) or type(error).__name__)
+        except _CONNECTION_ERRORS as error:
+            self._set_health(replica, str(error) or type(error).__name__)
             return False
         if status >= 500 or status in (401, 403):
-            self._mark(replica, f"HTTP {status}" + ("" if status >= 500 else ". Set UNI_AGENT_ENGINE_KEY."))
+            self._set_health(replica, f"HTTP {status}" + ("" if status >= 500 else ". Set UNI_AGENT_ENGINE_KEY."))
             return False
-        with contextlib.suppress(*_UNREADABLE):  # a router in front of the engine may not list models
+        with contextlib.suppress(*_FORMAT_ERRORS):  # a router in front of the engine may not list models
             model = orjson.loads(data)["data"][0]
-            replica.model = model["id"]
-            replica.max_model_len = int(model["max_model_len"])
+            replica.model, replica.owner = model["id"], model.get("owned_by")
+            replica.max_model_len = await self.usable_length(replica, int(model["max_model_len"]))
         self.max_model_len = min(filter(None, (each.max_model_len for each in self._replicas)), default=None)
         replica.seen = True
-        self._mark(replica, None)
+        self._set_health(replica, None)
         return True
 
-    def tell(self, url: str, body: Any) -> None:
-        """Post in the background, where no answer is needed."""
+    def post_in_background(self, url: str, body: Any) -> None:
+        """Send a request whose answer is not needed."""
 
         async def post() -> None:
-            with contextlib.suppress(*_BROKEN):
+            with contextlib.suppress(*_CONNECTION_ERRORS):
                 async with self.client.post(url, data=orjson.dumps(body), timeout=aiohttp.ClientTimeout(total=10)):
                     pass
 
@@ -201,20 +264,10 @@ class HttpEngine(Engine):
                     yield events
 
     async def _send(self, url: str, body: bytes) -> aiohttp.ClientResponse:
-        def payload() -> aiohttp.Payload:
-            return aiohttp.BytesPayload(body) if len(body) <= 2**20 else _LargeBody(body)
-
+        # A BytesIO, because aiohttp warns of a bytes body over 1 MiB, which a long prompt exceeds.
         with contextlib.suppress(aiohttp.ServerDisconnectedError):  # the server closed an idle connection just then
-            return await self.client.post(url, data=payload())
-        return await self.client.post(url, data=payload())
-
-
-class _LargeBody(aiohttp.BytesPayload):
-    """aiohttp warns of bytes over 1 MiB, which a long prompt passes."""
-
-    def __init__(self, body: bytes) -> None:
-        super().__init__(b"")
-        self._value, self._size = body, len(body)
+            return await self.client.post(url, data=io.BytesIO(body))
+        return await self.client.post(url, data=io.BytesIO(body))
 
 
 def _event(data: bytes) -> Any:
@@ -230,7 +283,8 @@ def _event(data: bytes) -> Any:
 
 
 def failure(status: int, message: str) -> Exception:
-    if any(words in message for words in _OVERFLOW):
-        return Overflow(message)
-    kind = Unwell if status >= 500 or status in (404, 408, 429) else EngineError
+    if any(words in message for words in _OVERFLOW_PHRASES):
+        limit = _STATED_LIMIT.search(message)
+        return Overflow(message, int(limit[1]) if limit else None)
+    kind = ReplicaError if status >= 500 or status in (404, 408, 429) else EngineError
     return kind(f"The engine answered {status}: {message[:500]}")

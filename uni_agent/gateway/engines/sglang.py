@@ -3,38 +3,37 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import re
 import secrets
 from collections.abc import AsyncGenerator
 from typing import Any
 
-from uni_agent.gateway.engines import EngineError, Generation, Output, Overflow
-from uni_agent.gateway.engines.replicas import HttpEngine, Replica, Unwell, failure
+import aiohttp
 
-_ASKED_TOO_MUCH = re.compile(r"context length (?:is|of) (\d+) tokens.*?(\d+) tokens from the input")
+from uni_agent.gateway.engines import EngineError, Generation, Output, Overflow
+from uni_agent.gateway.engines.replicas import HttpEngine, Replica, ReplicaError, failure
+
+_COUNTED_TOKENS = re.compile(r"(\d+) tokens from the input")
 
 
 class SglangEngine(HttpEngine):
-    async def generate_on(self, replica: Replica, generation: Generation) -> AsyncGenerator[Output, None]:
-        """A small KV cache or speculative decoding leaves less room than the server lists. Only its refusal tells."""
-        try:
-            async with contextlib.aclosing(self._generate(replica, generation)) as outputs:
-                async for output in outputs:
-                    yield output
-            return
-        except Overflow as error:
-            said = _ASKED_TOO_MUCH.search(str(error))
-            if not said:
-                raise
-        smaller = dataclasses.replace(
-            generation, max_tokens=min(generation.max_tokens, int(said[1]) - int(said[2]) - 1)
-        )
-        async with contextlib.aclosing(self._generate(replica, smaller)) as outputs:
-            async for output in outputs:
-                yield output
+    async def usable_length(self, replica: Replica, listed: int) -> int:
+        """SGLang lists the model's context length even if its KV cache holds fewer tokens."""
+        if replica.seen and replica.up and replica.max_model_len:
+            return min(listed, replica.max_model_len)
+        with contextlib.suppress(aiohttp.ClientError, TimeoutError, ValueError, LookupError, TypeError):
+            timeout = aiohttp.ClientTimeout(total=self.probe_timeout)
+            async with self.client.get(replica.url + "/server_info", timeout=timeout) as response:
+                info = await response.json()
+            return min(listed, int(info["max_req_len"] if "max_req_len" in info else info["max_total_num_tokens"]))
+        return listed
 
-    async def _generate(self, replica: Replica, generation: Generation) -> AsyncGenerator[Output, None]:
+    def fitting_max_tokens(self, error: Overflow, generation: Generation) -> int:
+        """The server may count reserved tokens as part of the prompt, as it does for speculative decoding."""
+        counted = _COUNTED_TOKENS.search(str(error))
+        return error.limit - int(counted[1]) - 1 if counted and error.limit else 0
+
+    async def generate_on(self, replica: Replica, generation: Generation) -> AsyncGenerator[Output, None]:
         rid = secrets.token_hex(16)
         sampling = _sampling(replica, generation)
         fields = {"rid": rid, "sampling_params": sampling, "return_logprob": True, "stream": generation.stream}
@@ -45,15 +44,16 @@ class SglangEngine(HttpEngine):
             async with contextlib.aclosing(self.post(replica.url + "/generate", body)) as batches:
                 async for events in batches:
                     for event in events:
+                        _check_whole_prompt(event, generation)
                         output = _read(event, sampled)
                         sampled += output.ids
                         finished = finished or bool(output.finish)
                         yield output
         finally:
             if not finished:
-                self.tell(replica.url + "/abort_request", {"rid": rid})
+                self.post_in_background(replica.url + "/abort_request", {"rid": rid})
         if not finished:
-            raise Unwell("its reply ended early")
+            raise ReplicaError("its reply ended early")
 
 
 def _sampling(replica: Replica, generation: Generation) -> dict[str, Any]:
@@ -64,8 +64,15 @@ def _sampling(replica: Replica, generation: Generation) -> dict[str, Any]:
     if replica.max_model_len:  # some versions refuse a request that could fill the context to its last token
         room = min(room, replica.max_model_len - 1 - len(generation.prompt))
     if room < 1:
-        raise Overflow("The prompt fills the context.")
+        raise Overflow("The prompt fills the context.", replica.max_model_len)
     return sampling | {"max_new_tokens": room, "stop_token_ids": list(generation.stop_ids)}
+
+
+def _check_whole_prompt(event: Any, generation: Generation) -> None:
+    """With --allow-auto-truncate the server shortens a prompt that is too long, and the trajectory would be false."""
+    used = event["meta_info"].get("prompt_tokens")
+    if used and used < len(generation.prompt):
+        raise Overflow("The engine truncated the prompt.", used)
 
 
 def _read(event: Any, sampled: list[int]) -> Output:

@@ -6,7 +6,7 @@ import contextlib
 from collections.abc import AsyncGenerator
 
 from uni_agent.gateway.engines import EngineError, Generation, Output
-from uni_agent.gateway.engines.replicas import HttpEngine, Replica, Unwell
+from uni_agent.gateway.engines.replicas import HttpEngine, Replica, ReplicaError
 
 
 class VllmEngine(HttpEngine):
@@ -40,4 +40,4 @@ class VllmEngine(HttpEngine):
                 finished = finished or bool(finish)
                 yield Output(ids, logprobs, finish if finish in (None, "stop", "length") else "abort")
         if not finished:
-            raise Unwell("its reply ended early")
+            raise ReplicaError("its reply ended early")

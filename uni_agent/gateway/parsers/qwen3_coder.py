@@ -77,7 +77,7 @@ def _types(schema: Any, root: Json) -> set[str]:
 
 
 def _convert(text: str, types: set[str]) -> Any:
-    """The value that `text` stands for. What fits none of `types` stays a string, for the tool to complain of."""
+    """Convert `text` to one of `types`. If it fits none it stays a string, and the tool reports the error."""
     if types <= {"string"}:
         return text
     try:

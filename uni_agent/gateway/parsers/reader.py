@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-from uni_agent.gateway.conversation import Call, Event, Json, Piece
+from uni_agent.gateway.conversation import Call, Event, Json, TextDelta
 from uni_agent.gateway.parsers import ToolParser
 
 THINK, THINK_END = "<think>", "</think>"
-_MAX_ENDS = 8  # end marks tried for one call, since an argument may hold that text
+_MAX_ENDS = 8  # end markers tried for one call, since an argument may hold that text
 _MAX_MALFORMED = 64  # after so many, the rest of the reply is text
 
 
@@ -18,14 +18,14 @@ class Reader:
         self._parser = parser
         self._tools = tools
         self._stop = stop
-        self._marks = [*stop, parser.start] if tools else [*stop]
+        self._markers = [*stop, parser.start] if tools else [*stop]
         self._state: Callable[[], bool] = self._reasoning if thinking else self._opening
         self._buffer = ""
-        self._space = ""  # white space that waits: before a call or </think> it is only framing
-        self._trim = thinking  # whether newlines here are framing
-        self._thought: list[str] = []
+        self._space = ""  # trailing white space, held back because it is dropped before a call or </think>
+        self._trim = thinking  # whether leading newlines are dropped
+        self._reasoning_parts: list[str] = []
         self._events: list[Event] = []
-        self._answered = self._after_call = self._last = self._cut = False
+        self._answered = self._after_call = self._finished = self._cut = False
         self._searched = self._ends = self._malformed = 0
 
     @property
@@ -44,16 +44,16 @@ class Reader:
         return events
 
     def finish(self, cut: bool) -> list[Event]:
-        """The events that were held back. `cut` says that the reply ran out of tokens."""
-        self._last, self._cut = True, cut
+        """Return the events that were held back. `cut` says that the reply reached its token limit."""
+        self._finished, self._cut = True, cut
         events = self.feed("")
         if self._space and self._state == self._text and not self._after_call:
-            events.append(Piece("text", self._space))
-        if self._thought and not (self._answered or cut):
-            # The model called a tool from inside its reasoning and then said nothing: the call is what it meant.
+            events.append(TextDelta("text", self._space))
+        if self._reasoning_parts and not (self._answered or cut):
+            # The model called a tool from inside its reasoning and then wrote nothing more: the call is what it meant.
             inner = Reader(self._parser, self._tools, thinking=False)
             inner._state = inner._text
-            found = inner.feed("".join(self._thought)) + inner.finish(cut=False)
+            found = inner.feed("".join(self._reasoning_parts)) + inner.finish(cut=False)
             events += [event for event in found if isinstance(event, Call)]
         return events
 
@@ -61,28 +61,28 @@ class Reader:
         taken, self._buffer = self._buffer[:size], self._buffer[size + skip :]
         return taken
 
-    def _safe(self, marks: Sequence[str]) -> int:
-        """How much of the buffer cannot be the beginning of a mark."""
+    def _safe_length(self, markers: Sequence[str]) -> int:
+        """How much of the buffer cannot be the beginning of a marker."""
         safe = len(self._buffer)
-        for mark in () if self._last else marks:
-            at = self._buffer.find(mark[0], max(0, len(self._buffer) - len(mark) + 1))
-            while at >= 0 and not mark.startswith(self._buffer[at:]):
-                at = self._buffer.find(mark[0], at + 1)
+        for marker in () if self._finished else markers:
+            at = self._buffer.find(marker[0], max(0, len(self._buffer) - len(marker) + 1))
+            while at >= 0 and not marker.startswith(self._buffer[at:]):
+                at = self._buffer.find(marker[0], at + 1)
             safe = min(safe, at) if at >= 0 else safe
         return safe
 
-    def _say(self, text: str) -> None:
+    def _emit(self, text: str) -> None:
         if self._trim:
             text = text.lstrip("\n")
             self._trim = not text
-        solid = text.rstrip("\n") if self.reasoning else text.rstrip()
-        if not solid:
+        stripped = text.rstrip("\n") if self.reasoning else text.rstrip()
+        if not stripped:
             self._space += text
             return
-        said, self._space = self._space + solid, text[len(solid) :]
-        self._events.append(Piece("reasoning" if self.reasoning else "text", said))
+        piece, self._space = self._space + stripped, text[len(stripped) :]
+        self._events.append(TextDelta("reasoning" if self.reasoning else "text", piece))
         if self.reasoning:
-            self._thought.append(said)
+            self._reasoning_parts.append(piece)
         else:
             self._answered, self._after_call = True, False
 
@@ -90,7 +90,7 @@ class Reader:
         head = self._buffer.lstrip()
         if head.startswith(THINK):
             self._buffer, self._state, self._trim = head[len(THINK) :], self._reasoning, True
-        elif THINK.startswith(head) and not self._last:
+        elif THINK.startswith(head) and not self._finished:
             return False
         else:
             self._state = self._text
@@ -99,21 +99,21 @@ class Reader:
     def _reasoning(self) -> bool:
         at = self._buffer.find(THINK_END)
         if at < 0:
-            self._say(self._take(self._safe([THINK_END])))
+            self._emit(self._take(self._safe_length([THINK_END])))
             return False
-        self._say(self._take(at, len(THINK_END)))
+        self._emit(self._take(at, len(THINK_END)))
         self._state, self._space, self._trim = self._text, "", True
         return True
 
     def _text(self) -> bool:
-        found = [(at + len(mark), at, mark) for mark in self._marks if (at := self._buffer.find(mark)) >= 0]
+        found = [(at + len(marker), at, marker) for marker in self._markers if (at := self._buffer.find(marker)) >= 0]
         if not found:
-            self._say(self._take(self._safe(self._marks)))
+            self._emit(self._take(self._safe_length(self._markers)))
             return False
-        _, at, mark = min(found)  # the one that was complete first
-        self._say(self._take(at, len(mark)))
-        if mark in self._stop:
-            self.stop_text = mark
+        _, at, marker = min(found)  # the one that was complete first
+        self._emit(self._take(at, len(marker)))
+        if marker in self._stop:
+            self.stop_text = marker
         else:
             self._state, self._searched, self._ends = self._call, 0, 0
         return True
@@ -129,13 +129,13 @@ class Reader:
                 self._answered = self._after_call = True
                 return True
             self._searched, self._ends = at + len(end), self._ends + 1
-        if self._ends < _MAX_ENDS and not self._last:
+        if self._ends < _MAX_ENDS and not self._finished:
             self._searched = max(self._searched, len(self._buffer) - len(end) + 1)
             return False
         if self._cut and not self._ends:
-            return False  # half a call is not returned
-        self._say(self._parser.start)  # malformed: it stays visible, and what follows it is read again
+            return False  # a call that was cut off is dropped
+        self._emit(self._parser.start)  # malformed: it stays visible, and what follows it is read again
         self._state, self._malformed = self._text, self._malformed + 1
         if self._malformed == _MAX_MALFORMED:
-            self._marks = [*self._stop]
+            self._markers = [*self._stop]
         return True

@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 
 import orjson
 
-from uni_agent.gateway.conversation import Ending, Event, Json, Refusal, Request
+from uni_agent.gateway.conversation import ApiError, Event, Json, ReplyEnd, Request
 
 
 class Wire(ABC):
@@ -15,7 +15,7 @@ class Wire(ABC):
 
     @abstractmethod
     def __init__(self, body: Json) -> None:
-        """Raises Refusal for a body that is not of this API."""
+        """Raises ApiError for a body that is not of this API."""
 
     @abstractmethod
     def begin(self) -> bytes:
@@ -26,22 +26,22 @@ class Wire(ABC):
 
     @abstractmethod
     def add(self, event: Event) -> bytes:
-        """Add to the reply, and return what a stream says of it."""
+        """Add an event to the reply, and return the bytes that a stream sends for it."""
 
     @abstractmethod
-    def end(self, ending: Ending) -> bytes:
+    def end(self, ending: ReplyEnd) -> bytes:
         """The events that close a stream."""
 
     @abstractmethod
-    def whole(self, ending: Ending) -> Json: ...
+    def whole(self, ending: ReplyEnd) -> Json: ...
 
     @abstractmethod
-    def fail(self, refusal: Refusal) -> bytes:
+    def fail(self, problem: ApiError) -> bytes:
         """The events that close a stream that failed."""
 
     @staticmethod
     @abstractmethod
-    def error(refusal: Refusal) -> Json: ...
+    def error(problem: ApiError) -> Json: ...
 
 
 def named_event(data: Json) -> bytes:

@@ -7,7 +7,7 @@ import time
 
 import orjson
 
-from uni_agent.gateway.conversation import Call, Ending, Event, Json, Message, Refusal, Request
+from uni_agent.gateway.conversation import ApiError, Call, Event, Json, Message, ReplyEnd, Request
 from uni_agent.gateway.wire import Wire
 from uni_agent.gateway.wire import fields as read
 
@@ -18,7 +18,7 @@ _KEYS = {"text": "content", "reasoning": "reasoning_content"}
 class Chat(Wire):
     def __init__(self, body: Json) -> None:
         if read.count(body, "n") not in (None, 1):
-            raise Refusal("'n' must be 1. Send the request again for another sample.")
+            raise ApiError("'n' must be 1. Send the request again for another sample.")
         self.request = Request(
             messages=read.not_empty(_messages(body), "messages"),
             tools=[_tool(tool) for tool in read.objects(body, "tools")],
@@ -33,7 +33,7 @@ class Chat(Wire):
         self._usage_chunk = bool(read.optional(body, "stream_options", dict, {}).get("include_usage"))
         self._head = {"id": "chatcmpl-" + secrets.token_hex(12), "created": int(time.time())}
         self._head["model"] = self.request.model
-        self._said: dict[str, list[str]] = {"text": [], "reasoning": []}
+        self._texts: dict[str, list[str]] = {"text": [], "reasoning": []}
         self._calls: list[Json] = []
 
     def begin(self) -> bytes:
@@ -47,31 +47,31 @@ class Chat(Wire):
             function = {"name": event.name, "arguments": orjson.dumps(event.arguments).decode()}
             self._calls.append({"id": event.id, "type": "function", "function": function})
             return self._delta({"tool_calls": [{"index": len(self._calls) - 1, **self._calls[-1]}]})
-        self._said[event.kind].append(event.text)
+        self._texts[event.kind].append(event.text)
         return self._delta({_KEYS[event.kind]: event.text})
 
-    def end(self, ending: Ending) -> bytes:
+    def end(self, ending: ReplyEnd) -> bytes:
         usage = self._chunk(choices=[], usage=self._usage(ending)) if self._usage_chunk else b""
         return self._delta({}, _FINISH[ending.reason]) + usage + b"data: [DONE]\n\n"
 
-    def whole(self, ending: Ending) -> Json:
-        message: Json = {"role": "assistant", "content": "".join(self._said["text"]) or (None if self._calls else "")}
-        if self._said["reasoning"]:
-            message["reasoning_content"] = "".join(self._said["reasoning"])
+    def whole(self, ending: ReplyEnd) -> Json:
+        message: Json = {"role": "assistant", "content": "".join(self._texts["text"]) or (None if self._calls else "")}
+        if self._texts["reasoning"]:
+            message["reasoning_content"] = "".join(self._texts["reasoning"])
         if self._calls:
             message["tool_calls"] = self._calls
         choice = {"index": 0, "message": message, "logprobs": None, "finish_reason": _FINISH[ending.reason]}
         return {**self._head, "object": "chat.completion", "choices": [choice], "usage": self._usage(ending)}
 
-    def fail(self, refusal: Refusal) -> bytes:
-        return b"data: %b\n\n" % orjson.dumps(self.error(refusal))
+    def fail(self, problem: ApiError) -> bytes:
+        return b"data: %b\n\n" % orjson.dumps(self.error(problem))
 
     @staticmethod
-    def error(refusal: Refusal) -> Json:
-        kind = "server_error" if refusal.status >= 500 else "invalid_request_error"
-        return {"error": {"message": refusal.message, "type": kind, "param": None, "code": refusal.code}}
+    def error(problem: ApiError) -> Json:
+        kind = "server_error" if problem.status >= 500 else "invalid_request_error"
+        return {"error": {"message": problem.message, "type": kind, "param": None, "code": problem.code}}
 
-    def _usage(self, ending: Ending) -> Json:
+    def _usage(self, ending: ReplyEnd) -> Json:
         return {
             "prompt_tokens": self.prompt_tokens,
             "completion_tokens": ending.tokens,
@@ -99,7 +99,7 @@ def _messages(body: Json) -> list[Message]:
             calls = [_call(call) for call in read.objects(message, "tool_calls")]
             messages.append(Message("assistant", text, reasoning if isinstance(reasoning, str) else "", calls))
         else:
-            messages += read.said(read.required(message, "role", str), [text])
+            messages += read.text_messages(read.required(message, "role", str), [text])
     return messages
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any, TypeVar
 
-from uni_agent.gateway.conversation import Json, Message, Refusal
+from uni_agent.gateway.conversation import ApiError, Json, Message
 
 T = TypeVar("T")
 
@@ -28,7 +28,7 @@ _BILLING = "x-anthropic-billing-header:"
 def required(body: Json, key: str, kind: type[T]) -> T:
     value = body.get(key)
     if not isinstance(value, kind):
-        raise Refusal(f"'{key}' must be {_NAMES[kind]}.")
+        raise ApiError(f"'{key}' must be {_NAMES[kind]}.")
     return value
 
 
@@ -40,14 +40,14 @@ def objects(body: Json, key: str) -> list[Json]:
     items: list[Any] = optional(body, key, list, [])
     for item in items:
         if type(item) is not dict:
-            raise Refusal(f"'{key}' must be a list of objects.")
+            raise ApiError(f"'{key}' must be a list of objects.")
     return items
 
 
 def count(body: Json, key: str) -> int | None:
     value = body.get(key)
     if value is not None and (type(value) is not int or value < 1):
-        raise Refusal(f"'{key}' must be a whole number above 0.")
+        raise ApiError(f"'{key}' must be a whole number above 0.")
     return value
 
 
@@ -56,7 +56,7 @@ def read_sampling(body: Json) -> Json:
     for key, value in sampling.items():
         kind, low, high = SAMPLING[key]
         if type(value) not in (int, kind) or not low <= value <= high:
-            raise Refusal(f"'{key}' must be {'a whole number' if kind is int else 'a number'} from {low} to {high}.")
+            raise ApiError(f"'{key}' must be {'a whole number' if kind is int else 'a number'} from {low} to {high}.")
     if sampling.get("top_p") == 0:  # the chat APIs allow it and the engines do not; both mean the likeliest token
         sampling["top_p"] = 1e-9
     return sampling
@@ -65,7 +65,7 @@ def read_sampling(body: Json) -> Json:
 def read_stop(body: Json, key: str) -> list[str]:
     stops: list[Any] = [body[key]] if isinstance(body.get(key), str) else optional(body, key, list, [])
     if len(stops) > MAX_STOPS or not all(isinstance(stop, str) and len(stop) <= MAX_STOP_LENGTH for stop in stops):
-        raise Refusal(f"'{key}' must be at most {MAX_STOPS} strings of at most {MAX_STOP_LENGTH} characters.")
+        raise ApiError(f"'{key}' must be at most {MAX_STOPS} strings of at most {MAX_STOP_LENGTH} characters.")
     return [stop for stop in stops if stop]
 
 
@@ -73,14 +73,14 @@ def read_template_kwargs(body: Json, no_thinking: bool) -> Json:
     given: Json = optional(body, "chat_template_kwargs", dict, {})
     for key, value in given.items():
         if key.endswith("_token") or isinstance(value, dict | list):
-            raise Refusal("'chat_template_kwargs' may hold only plain values, and no token.")
+            raise ApiError("'chat_template_kwargs' may hold only plain values, and no token.")
     return ({"enable_thinking": False} if no_thinking else {}) | given
 
 
 def part_text(part: Json) -> str:
     kind = required(part, "type", str)
     if kind not in _TEXT_PARTS:
-        raise Refusal(
+        raise ApiError(
             f"Content of type '{kind[:100]}' is not supported. Send text only: no images, audio or files.",
             code="unsupported_content",
         )
@@ -94,7 +94,7 @@ def texts(body: Json, key: str) -> list[str]:
 
 
 def result_texts(body: Json, key: str) -> list[str]:
-    """A tool's result. The agent chose to call the tool, so what is not text becomes a note and not a refusal."""
+    """A tool's result. The agent chose to call the tool, so other content than text becomes a note, not an error."""
     value = body.get(key)
     return [value] if isinstance(value, str) else [result_text(part) for part in objects(body, key)]
 
@@ -106,10 +106,10 @@ def result_text(part: Json) -> str:
     return f"[{'An image' if 'image' in kind else 'An attachment'} was left out: this model reads only text.]"
 
 
-def said(role: str, parts: list[str]) -> list[Message]:
+def text_messages(role: str, parts: list[str]) -> list[Message]:
     """A system or user message, one entry for each text block."""
     if role not in ("system", "developer", "user"):
-        raise Refusal(f"A message's 'role' cannot be '{role[:100]}'.")
+        raise ApiError(f"A message's 'role' cannot be '{role[:100]}'.")
     if role != "user":
         role = "system"
         # Claude Code's billing line is for Anthropic's servers, and changes from one request to the next.
@@ -119,7 +119,7 @@ def said(role: str, parts: list[str]) -> list[Message]:
     return [Message(role, part, joined=at > 0) for at, part in enumerate([part for part in parts if part] or [""])]
 
 
-def reply_at_end(messages: list[Message]) -> Message:
+def last_reply(messages: list[Message]) -> Message:
     """The assistant message that further blocks or items belong to."""
     if not messages or messages[-1].role != "assistant":
         messages.append(Message("assistant"))
@@ -133,5 +133,5 @@ def function_tool(name: str, tool: Json, schema: Json) -> Json:
 
 def not_empty(messages: list[Message], key: str) -> list[Message]:
     if not messages:
-        raise Refusal(f"'{key}' must hold at least one message.")
+        raise ApiError(f"'{key}' must hold at least one message.")
     return messages

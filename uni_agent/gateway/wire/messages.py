@@ -6,23 +6,23 @@ import secrets
 
 import orjson
 
-from uni_agent.gateway.conversation import Call, Ending, Event, Json, Message, Refusal, Request, TooLong
+from uni_agent.gateway.conversation import ApiError, Call, Event, Json, Message, PromptTooLong, ReplyEnd, Request
 from uni_agent.gateway.wire import Wire, named_event
 from uni_agent.gateway.wire import fields as read
 
 _STOP = {"stop": "end_turn", "calls": "tool_use", "length": "max_tokens"}
 _ERRORS = {401: "authentication_error", 404: "not_found_error", 413: "request_too_large"}
-_SIGNATURE = "dW5zaWduZWQ="  # clients keep a thinking block only if it has one; ours proves nothing
+_SIGNATURE = "dW5zaWduZWQ="  # clients keep a thinking block only if it has one; ours is a placeholder
 
 
 class Messages(Wire):
     def __init__(self, body: Json, counting: bool = False) -> None:
         messages = read.not_empty(_messages(body), "messages")
         if messages[-1].role == "assistant" and not counting:
-            raise Refusal("Prefilling the reply is not supported: the last of 'messages' must not be the assistant's.")
+            raise ApiError("Prefilling the reply is not supported: the last of 'messages' must not be the assistant's.")
         no_thinking = read.optional(body, "thinking", dict, {}).get("type") == "disabled"
         self.request = Request(
-            messages=read.said("system", read.texts(body, "system")) + messages,
+            messages=read.text_messages("system", read.texts(body, "system")) + messages,
             tools=[
                 read.function_tool(read.required(tool, "name", str), tool, read.required(tool, "input_schema", dict))
                 for tool in read.objects(body, "tools")
@@ -59,23 +59,23 @@ class Messages(Wire):
         self._pieces.append(event.text)
         return out + self._delta(f"{kind}_delta", kind, event.text)
 
-    def end(self, ending: Ending) -> bytes:
+    def end(self, ending: ReplyEnd) -> bytes:
         delta = {"type": "message_delta", "delta": _stop(ending), "usage": self._usage(ending.tokens)}
         return self._stop() + named_event(delta) + named_event({"type": "message_stop"})
 
-    def whole(self, ending: Ending) -> Json:
+    def whole(self, ending: ReplyEnd) -> Json:
         self._stop()
         return self._message(self._blocks, ending.tokens) | _stop(ending)
 
-    def fail(self, refusal: Refusal) -> bytes:
-        return named_event(self.error(refusal))
+    def fail(self, problem: ApiError) -> bytes:
+        return named_event(self.error(problem))
 
     @staticmethod
-    def error(refusal: Refusal) -> Json:
-        kind = "api_error" if refusal.status >= 500 else _ERRORS.get(refusal.status, "invalid_request_error")
-        message = refusal.message
-        if isinstance(refusal, TooLong):  # Claude Code compacts on these words
-            message = f"prompt is too long: {refusal.tokens} tokens > {refusal.limit} maximum"
+    def error(problem: ApiError) -> Json:
+        kind = "api_error" if problem.status >= 500 else _ERRORS.get(problem.status, "invalid_request_error")
+        message = problem.message
+        if isinstance(problem, PromptTooLong):  # Claude Code compacts on these words
+            message = f"prompt is too long: {problem.tokens} tokens > {min(problem.limit, problem.tokens - 1)} maximum"
         return {"type": "error", "error": {"type": kind, "message": message}}
 
     def _start(self, block: Json) -> bytes:
@@ -111,7 +111,7 @@ class Messages(Wire):
         return {**head, "content": content, "stop_reason": None, "stop_sequence": None, "usage": self._usage(tokens)}
 
 
-def _stop(ending: Ending) -> Json:
+def _stop(ending: ReplyEnd) -> Json:
     if ending.stop_text and ending.reason == "stop":
         return {"stop_reason": "stop_sequence", "stop_sequence": ending.stop_text}
     return {"stop_reason": _STOP[ending.reason], "stop_sequence": None}
@@ -123,7 +123,7 @@ def _messages(body: Json) -> list[Message]:
         role, content = read.required(message, "role", str), message.get("content")
         blocks = [{"type": "text", "text": content}] if isinstance(content, str) else read.objects(message, "content")
         if role == "assistant":
-            _add_to_reply(read.reply_at_end(messages), blocks)
+            _add_to_reply(read.last_reply(messages), blocks)
             continue
         texts, as_text = [], read.part_text
         for block in blocks:
@@ -134,7 +134,7 @@ def _messages(body: Json) -> list[Message]:
             else:
                 texts.append(as_text(block))
         if texts or not blocks:
-            messages += read.said(role, texts)
+            messages += read.text_messages(role, texts)
     return messages
 
 

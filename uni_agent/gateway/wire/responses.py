@@ -8,7 +8,7 @@ import time
 
 import orjson
 
-from uni_agent.gateway.conversation import Call, Ending, Event, Json, Message, Refusal, Request
+from uni_agent.gateway.conversation import ApiError, Call, Event, Json, Message, ReplyEnd, Request
 from uni_agent.gateway.wire import Wire, named_event
 from uni_agent.gateway.wire import fields as read
 from uni_agent.gateway.wire.chat import Chat
@@ -20,10 +20,10 @@ class Responses(Wire):
     def __init__(self, body: Json) -> None:
         for key in ("previous_response_id", "conversation", "background"):
             if body.get(key):
-                raise Refusal(f"'{key}' is not supported: nothing is stored. Send the whole conversation in 'input'.")
+                raise ApiError(f"'{key}' is not supported: nothing is stored. Send the whole conversation in 'input'.")
         self._declared: dict[str, Json] = {}  # by the name that the model sees: how a call to the tool is written
         no_thinking = read.optional(body, "reasoning", dict, {}).get("effort") == "none"
-        instructions = read.said("system", [read.optional(body, "instructions", str, "")])
+        instructions = read.text_messages("system", [read.optional(body, "instructions", str, "")])
         self.request = Request(
             messages=instructions + read.not_empty(_messages(body), "input"),
             tools=self._tools(body),
@@ -84,12 +84,12 @@ class Responses(Wire):
         self._pieces.append(event.text)
         return out + self._item_event(f"{kind}.delta", content_index=0, delta=event.text, logprobs=[])
 
-    def end(self, ending: Ending) -> bytes:
+    def end(self, ending: ReplyEnd) -> bytes:
         out = self._close("incomplete" if ending.reason == "length" else "completed")
         response = self.whole(ending)
         return out + self._event(response["status"], response=response)
 
-    def whole(self, ending: Ending) -> Json:
+    def whole(self, ending: ReplyEnd) -> Json:
         status = "incomplete" if ending.reason == "length" else "completed"
         self._close(status)
         usage = {
@@ -102,15 +102,15 @@ class Responses(Wire):
         details = {"reason": "max_output_tokens"} if status == "incomplete" else None
         return self._response(status, self._items) | {"usage": usage, "incomplete_details": details}
 
-    def fail(self, refusal: Refusal) -> bytes:
+    def fail(self, problem: ApiError) -> bytes:
         """The SDK raises on the first of these events, and Codex acts on the second."""
-        error = {"code": "server_error" if refusal.status >= 500 else refusal.code, "message": refusal.message}
-        first = {"type": "error", "sequence_number": next(self._numbers), "param": None, **error, **self.error(refusal)}
+        error = {"code": "server_error" if problem.status >= 500 else problem.code, "message": problem.message}
+        first = {"type": "error", "sequence_number": next(self._numbers), "param": None, **error, **self.error(problem)}
         return named_event(first) + self._event("failed", response=self._response("failed", []) | {"error": error})
 
     @staticmethod
-    def error(refusal: Refusal) -> Json:
-        return Chat.error(refusal)
+    def error(problem: ApiError) -> Json:
+        return Chat.error(problem)
 
     def _call(self, call: Call) -> bytes:
         written = self._declared.get(call.name, {"type": "function_call", "name": call.name})
@@ -166,20 +166,22 @@ def _messages(body: Json) -> list[Message]:
     for item in read.objects(body, "input"):
         kind = read.optional(item, "type", str, "message")
         if kind == "message" and item.get("role") == "assistant":
-            read.reply_at_end(messages).text += "".join(read.texts(item, "content"))
+            read.last_reply(messages).text += "".join(read.texts(item, "content"))
         elif kind == "message":
-            messages += read.said(read.required(item, "role", str), read.texts(item, "content"))
+            messages += read.text_messages(read.required(item, "role", str), read.texts(item, "content"))
         elif kind == "reasoning":
             parts = read.objects(item, "content") or read.objects(item, "summary")
-            read.reply_at_end(messages).reasoning += "".join(read.required(part, "text", str) for part in parts)
+            read.last_reply(messages).reasoning += "".join(read.required(part, "text", str) for part in parts)
         elif kind in ("function_call", "custom_tool_call"):
-            reply = read.reply_at_end(messages)
+            reply = read.last_reply(messages)
             reply.calls = [*reply.calls, _call(item)]
         elif kind in ("function_call_output", "custom_tool_call_output"):
             text = "\n".join(read.result_texts(item, "output"))
             messages.append(Message("tool", text, call_id=read.optional(item, "call_id", str, "")))
         else:
-            raise Refusal(f"An 'input' item of type '{kind[:100]}' is not supported. Send messages and function calls.")
+            raise ApiError(
+                f"An 'input' item of type '{kind[:100]}' is not supported. Send messages and function calls."
+            )
     if len(messages) > 1 and messages[-1].reasoning and not (messages[-1].text or messages[-1].calls):
         messages.pop()  # Codex keeps the reasoning of a reply that broke off, and asks again
     return messages

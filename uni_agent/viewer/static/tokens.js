@@ -46,7 +46,7 @@ export async function tokens(folder) {
 }
 
 function trajectory(
-  { prompt_ids: prompt, response_ids: response, response_mask: mask, response_logprobs: logprobs },
+  { prompt_ids: prompt, response_ids: response, response_mask: mask, response_logprobs: logprobs, logprobs_kind },
   texts,
 ) {
   const ids = prompt.concat(response);
@@ -80,6 +80,7 @@ function trajectory(
     fact("Sampled (mask 1)", count(sampled.length)),
     fact("Given (mask 0)", count(response.length - sampled.length)),
     fact("Mean logprob", mean(sampled)?.toFixed(3) ?? "–"),
+    fact("Kind of logprobs", logprobs_kind ?? "not recorded"),
   );
   const key = h(
     ".token-key",
