@@ -93,7 +93,7 @@ def test_a_build_that_cannot_be_made_is_refused(provider, build, said):
 async def test_a_missing_extra_is_named(provider, monkeypatch):
     kind = load_provider(provider)
     monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
-    with pytest.raises(BadInput, match=rf"pip install '\.\[{provider}\]'"):
+    with pytest.raises(BadInput, match=rf"pip install 'uni-agent\[{provider}\]'"):
         await kind.preflight(SandboxSpec(provider))
 
 

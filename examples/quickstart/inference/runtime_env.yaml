@@ -1,10 +1,9 @@
-# ray job submit --runtime-env examples/quickstart/inference/runtime_env.yaml --working-dir . -- \
-#     python3 examples/inference/parallel_infer_api.py ...
+# For `ray job submit --runtime-env`. docs/ray.md has the whole command.
 
 excludes: ["/.git/", "/.venv*/", "/tests/", "/benchmarks/", "/docs/"]
 
-# Where the nodes lack the dependencies, have Ray install them:
-# pip: [aiohttp, jinja2, orjson, pyarrow, pydantic, pyyaml, rich, tokenizers, uvloop, modal]
+# If the nodes lack the package or its dependencies, have Ray install them from the repository's URL:
+# pip: ["uni-agent[modal] @ git+https://<host>/<owner>/uni-agent.git"]
 
 env_vars:
   # How long `ray job stop` gives the run to stop its sandboxes and write its result. Ray's default is 3 s.

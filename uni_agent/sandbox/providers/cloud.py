@@ -33,9 +33,7 @@ async def while_throttled(work: Callable[[], Awaitable[T]]) -> T:
 
 def require_extra(module: str, extra: str) -> None:
     if not importlib.util.find_spec(module):
-        raise BadInput(
-            f"the {extra} provider needs the `{extra}` extra. Install it: `pip install '.[{extra}]'` in the checkout."
-        )
+        raise BadInput(f"the {extra} provider needs the `{extra}` extra. Install it: pip install 'uni-agent[{extra}]'.")
 
 
 def credential(*names: str) -> str:
