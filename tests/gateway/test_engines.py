@@ -211,7 +211,9 @@ async def test_one_forward_pass_reproduces_the_cpu_engines_logprobs(caplog):
         trajectories = gateway.finalize(grant.session_id)
     assert "ignores tools" in caplog.text
     assert [each["num_turns"] for each in trajectories] == [3, 2]
-    first = AutoTokenizer.from_pretrained(folder).apply_chat_template(messages[:1], add_generation_prompt=True)
+    first = AutoTokenizer.from_pretrained(folder).apply_chat_template(
+        messages[:1], add_generation_prompt=True, return_dict=True
+    )
     model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
     for each in trajectories:
         assert (each["prompt_ids"], each["logprobs_kind"]) == (first["input_ids"], "raw")
