@@ -85,4 +85,7 @@ class _Connection(asyncio.Protocol):
             self.size = end + 4 + (int(length[1]) if length else 0)
         if self.size is not None and len(self.data) >= self.size:
             request, self.data, self.size = self.data, bytearray(), None
-            self.model.asked(request, self.transport)
+            if request.startswith(b"GET"):  # a question about the served models, which is no turn
+                self.transport.write(b"HTTP/1.1 404 Not Found\r\nContent-Length: 0\r\n\r\n")
+            else:
+                self.model.asked(request, self.transport)

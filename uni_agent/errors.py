@@ -22,6 +22,8 @@ class Kind(StrEnum):
     MODEL_AUTH = "model_auth"
     MODEL_NOT_FOUND = "model_not_found"
     MODEL_REQUEST = "model_request"
+    MODEL_TOOLS = "model_tools"
+    CONTENT_FILTER = "content_filter"
     OUTAGE = "outage"
     PAUSE_TIMEOUT = "pause_timeout"
     SANDBOX_START = "sandbox_start"
@@ -54,6 +56,8 @@ POLICY: dict[Kind, Policy] = {
     Kind.MODEL_AUTH: Policy(run_wide=True, mend="Check --api-key (or API_KEY)."),
     Kind.MODEL_NOT_FOUND: Policy(run_wide=True, mend="Check --model, and the path in --base-url (often /v1)."),
     Kind.MODEL_REQUEST: Policy(run_wide=True, mend="Check --model and the agent.model values of the task config."),
+    Kind.MODEL_TOOLS: Policy(run_wide=True),
+    Kind.CONTENT_FILTER: Policy(),
     Kind.OUTAGE: Policy(halts=True, mend="Bring the endpoint back, or raise --outage-timeout."),
     Kind.PAUSE_TIMEOUT: Policy(mend="Leave `paused()` sooner, or raise pause_timeout."),
     Kind.SANDBOX_START: Policy(retry=True),

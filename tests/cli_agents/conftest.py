@@ -3,19 +3,22 @@
 import json
 from dataclasses import dataclass
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
 from tests.support.clis import cli_env
 from tests.support.parts import program
-from uni_agent.agents import Episode, load_agent
-from uni_agent.errors import Fault, Wrecked
-from uni_agent.model import Clock, Endpoint, ModelLink, ModelPool
-from uni_agent.results.record import Record, Stop
+from uni_agent.agents import load_agent
+from uni_agent.errors import Fault
+from uni_agent.model import Endpoint, ModelPool
+from uni_agent.model.supervisor import Supervisor
+from uni_agent.results.record import Record
 from uni_agent.results.recorder import Recorder
 from uni_agent.sandbox import Sandbox, SandboxSpec
 from uni_agent.schema import parse
 from uni_agent.scripted import ScriptedModel
+from uni_agent.service.episode import EpisodeResult, run_episode
 
 KEY = "the-real-key-0123"
 CLIS = ["claude_code", "codex", "mini_swe_agent"]
@@ -29,6 +32,7 @@ class Rollout:
     record: Record
     folder: Path
     after: str  # the output of `then`
+    result: EpisodeResult | None
 
     @property
     def log(self):
@@ -51,28 +55,27 @@ def rollout(tmp_path, monkeypatch):
         monkeypatch.setenv("XDG_CACHE_HOME", cli_env(name)["XDG_CACHE_HOME"] if name in CLIS else str(tmp_path))
         agent_class = load_agent(name)
         agent = agent_class(parse(agent_class.Config, {"name": name, **settings}))
-        record, requests, pool, clock = Record("a", "a", 0, "a"), [], ModelPool(1), Clock()
+        record, requests, pool = Record("a", "a", 0, "a"), [], ModelPool(1)
         recorder = Recorder(tmp_path / "log", record, name)
         messages = messages or [{"role": "user", "content": "Do the task."}]
         with ScriptedModel(lambda request: requests.append(request) or policy(request)) as model:
             async with Sandbox(agent.sandbox_spec(SandboxSpec())) as sandbox:
                 sandbox.workdir = "/testbed"
                 assert (await sandbox.exec(first or "true")).ok
-                link = ModelLink(pool, Endpoint(model.base_url, KEY, "the-model"), agent.config.model, clock)
+                config = SimpleNamespace(agent=agent.config, messages=messages, raw_prompt=messages, run_timeout=300)
+                endpoint, result = Endpoint(model.base_url, KEY, "the-model"), None
+                parts = {"endpoint": endpoint, "pool": pool, "supervisor": Supervisor(), "recorder": recorder}
                 try:
                     await agent.prepare(sandbox)
-                    ending = Stop.RUN_TIMEOUT
-                    async with clock.limit(300):
-                        ending = await agent.run(Episode(sandbox, messages, messages, link, recorder, None))
+                    result = await run_episode(config, agent, None, sandbox, **parts)
+                    ending = result.wreck.flag if result.wreck else result.stop
                 except Fault as fault:
                     ending = fault.kind
                     print(fault)
-                except Wrecked as wreck:
-                    ending = wreck.flag
                 after = (await sandbox.exec(then or "true")).text
         await pool.close()
         recorder.close()
-        done = Rollout(ending, requests, record, tmp_path / "log", after)
+        done = Rollout(ending, requests, record, tmp_path / "log", after, result)
         print(done.log[-6000:])
         return done
 

@@ -46,9 +46,10 @@ async def test_the_images_copy_comes_first(acme):
     ("turn", "ending"),
     [
         (Turn(status=403), Kind.MODEL_AUTH),
-        (Turn(status=413), Stop.CONTEXT),
+        (Turn(status=413), Kind.MODEL_REQUEST),
+        (Turn(status=400, content="prompt is too long"), Stop.CONTEXT),
         ("pkill -f 'bin/acm[e]'", "agent_killed"),
-        ("pkill -SEGV -f 'bin/acm[e]'", Kind.AGENT_CRASHED),
+        ("pkill -SEGV -f 'bin/acm[e]'", "agent_killed"),
     ],
 )
 async def test_what_happened_decides_not_what_it_claims(acme, turn, ending):

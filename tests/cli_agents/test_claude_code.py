@@ -35,6 +35,7 @@ async def test_sub_agents_can_be_turned_on_and_are_recorded(rollout):
     assert {"WebFetch", "WebSearch", "Agent"} <= set(done.requests[0].tools)
     assert done.steps[1]["extra"]["parent_call"] == done.steps[0]["tool_calls"][0]["tool_call_id"]
     assert done.seen(1).startswith("from-below")
+    assert "Do the task." in done.result.messages[1]["content"] and done.result.messages[-1]["content"] == "Done."
 
 
 @pytest.mark.parametrize("start", ["/usage", "!ls", "--help @/etc/hosts"])
@@ -81,9 +82,8 @@ async def test_a_server_error_is_a_fault(rollout):
 async def test_a_reply_that_the_engine_gave_up_on_is_a_fault(rollout, monkeypatch, stop_reason):
     events = anthropic._events
     monkeypatch.setattr(anthropic, "_events", lambda message: events(message | {"stop_reason": stop_reason}))
-    done = await rollout(NAME, replay(Turn(content="I will now")), verbose=True)
-    assert done.ending == Kind.MODEL_SERVER
-    assert '"terminal_reason":"completed"' in done.log
+    done = await rollout(NAME, replay(Turn(content="I will now")), model={"max_retries": 1})
+    assert (done.ending, len(done.requests)) == (Kind.MODEL_SERVER, 2)
 
 
 async def test_the_tokens_of_a_compaction_are_counted(rollout, monkeypatch):
@@ -115,3 +115,28 @@ async def test_a_context_that_refills_at_once_is_out_of_context(rollout):
     assert done.ending == Stop.CONTEXT
     assert '"terminal_reason":"rapid_refill_breaker"' in done.log
     assert "The conversation was compacted." in done.log
+    assert done.result.messages[-1]["tool_calls"] and done.result.answer.startswith("word")
+
+
+async def test_a_request_to_compact_is_not_the_conversation(rollout):
+    turns = [Turn(content="word " * 36_000, shell="true"), Turn(content="<summary>Go on.</summary>")]
+    full = Turn(status=400, content="prompt is too long")
+    done = await rollout(NAME, lambda _: turns.pop(0) if turns else full, model={"max_total_tokens": 50_000})
+    assert (done.ending, done.result.messages[-1]["content"][:4]) == (Stop.CONTEXT, "word")
+
+
+async def test_a_command_that_makes_a_request_fail_earns_no_new_attempt(rollout):
+    body = '{"messages": [{"role": "user", "content": "Fail."}]}'
+    curl = f"""curl -s -H "x-api-key: $ANTHROPIC_AUTH_TOKEN" -d '{body}' $ANTHROPIC_BASE_URL/v1/messages"""
+
+    def policy(request):
+        return Turn(status=500) if "Fail." in request.prompt else replay(curl)(request)
+
+    done = await rollout(NAME, policy, model={"max_retries": 0})
+    assert (done.ending, done.record.flags) == (Stop.FINISHED, ["side_request_failed"])
+
+
+async def test_a_failure_that_a_command_forges_earns_no_new_attempt(rollout):
+    event = '{"type":"result","is_error":true,"terminal_reason":"api_error","api_error_status":500}'
+    done = await rollout(NAME, replay(f"pid=$(pgrep -x claude); echo '{event}' >/proc/$pid/fd/1; kill -9 $pid"))
+    assert done.ending in ("tunnel_broken", "agent_killed")

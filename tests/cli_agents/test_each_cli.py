@@ -1,11 +1,14 @@
 """What holds for all three CLIs."""
 
+import json
+
 import pytest
 
 from tests.cli_agents.conftest import CLIS, KEY, MINI_SUBMIT
 from tests.support.runs import replay
 from uni_agent.agents import load_agent
 from uni_agent.errors import Kind
+from uni_agent.results.conversation import Conversation, read_conversation
 from uni_agent.results.record import Stop
 from uni_agent.scripted import Turn
 
@@ -48,6 +51,15 @@ async def test_it_works_and_is_recorded(rollout, name):
     )
     assert done.record.agent_version == load_agent(name).version
     assert done.after == ""
+    messages, tools = done.result.messages, [tool["function"]["name"] for tool in done.result.tools]
+    assert messages[0]["role"] == "system" and len(messages[0]["content"]) > 50 and messages[-1]["role"] == "assistant"
+    replies = [each for each in messages if each["role"] == "assistant"]
+    assert len(replies) == len(done.requests) and tools[0] in request.tools
+    assert (replies[0]["content"], replies[0]["reasoning_content"]) == ("I look.", "Hmm.")
+    assert messages[messages.index(replies[0]) + 1]["tool_call_id"] == replies[0]["tool_calls"][0]["id"]
+    assert done.result.answer == ("I look." if name == "mini_swe_agent" else "Done.")
+    assert read_conversation(done.folder) == Conversation(messages, done.result.tools)
+    assert (done.folder / "conversation.jsonl").stat().st_size < 1.2 * len(json.dumps([messages, done.result.tools]))
 
 
 async def test_its_own_retries_do_not_multiply_ours(rollout, name):
@@ -77,6 +89,24 @@ async def test_killing_itself_is_the_agents_doing(rollout, name):
     assert "kill -9 -1" in done.log.partition("[call]")[2]
 
 
-async def test_a_crash_is_a_fault(rollout, name):
+async def test_a_crash_that_the_agent_brings_about_earns_it_no_error(rollout, name):
     done = await rollout(name, replay(f"kill -ABRT {CLI}; sleep 5"))
-    assert done.ending == Kind.AGENT_CRASHED
+    assert done.ending == "agent_killed"
+
+
+async def test_a_cut_off_call_is_not_run_and_the_model_is_told(rollout, name):
+    turns = [
+        Turn(content="I will", shell="touch harm", cut_off=True),
+        Turn(shell="touch done"),
+        Turn(shell=MINI_SUBMIT),
+    ]
+    done = await rollout(name, lambda _: turns.pop(0) if turns else Turn(content="Done."), then="ls /testbed")
+    assert (done.ending in (Stop.FINISHED, Stop.SUBMITTED), done.after) == (True, "done\n")
+    told = [each["content"] for each in done.result.messages[2:] if each["role"] == "user"]
+    assert any("token limit" in text for text in told) and "harm" not in str(done.requests[-1].body)
+
+
+async def test_a_reply_with_a_bad_ending_is_asked_for_again(rollout, name):
+    turns = [Turn(shell="touch harm", ending="network_error"), Turn(shell="touch done"), Turn(shell=MINI_SUBMIT)]
+    done = await rollout(name, lambda _: turns.pop(0) if turns else Turn(content="Done."), then="ls /testbed")
+    assert done.after == "done\n"

@@ -5,8 +5,7 @@ import pytest
 from tests.support.runs import replay
 from uni_agent.errors import Kind
 from uni_agent.results.record import Stop
-from uni_agent.sandbox.tunnel import relay
-from uni_agent.scripted import Turn, chat
+from uni_agent.scripted import Turn
 
 pytestmark = pytest.mark.slow
 
@@ -20,17 +19,9 @@ async def test_mini_ends_at_a_limit_and_outlives_pkill_python(rollout, settings,
     assert (done.ending, done.record.steps) == (ending, 2)
 
 
-async def test_mini_ending_on_aborted_replies_is_a_fault(rollout, monkeypatch):
-    def aborted(*arguments):
-        response = answer(*arguments)
-        response.body = response.body.replace(b'"stop"', b'"abort"')
-        return response
-
-    answer = chat.answer
-    monkeypatch.setattr(chat, "answer", aborted)
-    monkeypatch.setattr(relay, "ABORTED", ())  # they reach it, as over a direct connection
-    done = await rollout("mini_swe_agent", lambda _: Turn(content="I will now"))
-    assert (done.ending, done.record.steps) == (Kind.MODEL_SERVER, 3)
+async def test_mini_ending_on_aborted_replies_is_a_fault(rollout):
+    done = await rollout("mini_swe_agent", lambda _: Turn(content="I will", ending="abort"), model={"max_retries": 1})
+    assert (done.ending, done.record.steps) == (Kind.MODEL_SERVER, 0)
 
 
 async def test_codex_gets_its_window_and_no_web_search_or_sub_agents(rollout):

@@ -14,8 +14,6 @@ from tests.support.parts import UNI_AGENT, program
 from tests.support.podman import DEBIAN, django_instance
 from tests.support.qwen import call_text, checkpoint
 from tests.support.runs import Workspace, command_row, replay, wait_for
-from uni_agent.batch.doctor import calls_a_tool
-from uni_agent.model import Endpoint, ModelConfig, ModelLink, ModelPool
 from uni_agent.scripted import ScriptedModel, Turn
 from uni_agent.tasks.swe_bench.preprocess import convert
 
@@ -208,17 +206,6 @@ def test_a_terminated_doctor_leaves_no_container(docker, tmp_path):
     wait_for(docker.containers)
     doctor.terminate()
     assert (space.finish(doctor).status, docker.containers()) == (130, [])
-
-
-@pytest.mark.parametrize("route", ["messages", "responses"])
-async def test_doctor_asks_on_the_wire_of_each_agent(route):
-    for turn, called in ((Turn(shell="echo ok"), True), (Turn(content="No."), False)):
-        with ScriptedModel(replay(turn)) as model:
-            pool = ModelPool()
-            assert (
-                await calls_a_tool(ModelLink(pool, Endpoint(model.base_url, None, "m"), ModelConfig()), route) == called
-            )
-            await pool.close()
 
 
 def test_the_demo_uses_docker_where_there_is_no_bubblewrap(docker, tmp_path, monkeypatch):

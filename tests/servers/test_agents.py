@@ -77,8 +77,6 @@ def assert_tokens_are_the_servers(run, server, replies):
 @each_route
 @each_agent
 def test_each_agent_resolves_a_task(server, tmp_path, agent, route):
-    if (agent, route) == ("claude_code", "direct"):
-        pytest.xfail("Claude Code's max_tokens and thinking are not yet fitted to the server")
     replies = ["I will make the file.\n\n" + shell(agent, "touch done; echo $((6 * 7))th"), finish(agent)]
     server.script = by_turn(replies)
     run = run_agent(server, tmp_path, agent, route)

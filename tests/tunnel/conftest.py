@@ -1,4 +1,5 @@
 import asyncio
+import json
 
 import pytest
 from aiohttp import web
@@ -9,19 +10,25 @@ from uni_agent.sandbox import Sandbox, SandboxSpec
 from uni_agent.sandbox.tunnel import Tunnel
 
 KEY = "the-real-key-0123"
+# A good reply on the chat wire and on Anthropic's, and a token of a streamed one.
+WHOLE = {"choices": [{"message": {"content": "Hi."}, "finish_reason": "stop"}], "stop_reason": "end_turn"}
+WHOLE["content"] = [{"type": "text", "text": "Hi."}]
+TOKEN = b'data: {"choices":[{"delta":{"content":"Hi"}}]}\n\n'
 
 
 class Upstream:
-    """An endpoint on the host's loopback. It answers with the request's body, unless a test sets `answer`."""
+    """An endpoint on the host's loopback. Its reply holds the request's body, unless a test sets `answer`."""
 
     def __init__(self):
         self.requests = []
         self.pool = ModelPool(outage_timeout=1)
 
     async def answer(self, request):
-        return web.Response(body=await request.read(), content_type="application/json")
+        return web.json_response({**WHOLE, "request": json.loads(await request.read())})
 
     async def handle(self, request):
+        if request.method == "GET":
+            return web.Response(status=404)
         self.requests.append(request)
         return await self.answer(request)
 

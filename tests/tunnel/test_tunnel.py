@@ -8,7 +8,7 @@ from aiohttp import web
 
 from tests.support.clis import KITS, kit_folder
 from tests.support.parts import cached, fetch, program
-from tests.tunnel.conftest import KEY, curl, event_stream, soon
+from tests.tunnel.conftest import KEY, TOKEN, WHOLE, curl, event_stream, soon
 from uni_agent.errors import Fault, Kind
 from uni_agent.sandbox import Sandbox, SandboxSpec
 from uni_agent.sandbox.tunnel import Tunnel, helper
@@ -25,7 +25,7 @@ async def test_the_key_is_added_outside_and_the_runs_settings_hold(sandbox, upst
         )
         inside = await sandbox.exec("cat /proc/[0-9]*/environ /proc/[0-9]*/cmdline")
     settings = {"model": "the-model", "temperature": 0.5, "top_k": 7, "max_tokens": 9, "seed": 1}
-    assert json.loads(done.output) == {**settings, "text": "half \ufffd \\ud83d"}
+    assert json.loads(done.output)["request"] == {**settings, "text": "half \ufffd \\ud83d"}
     [request] = upstream.requests
     assert (request.path_qs, request.headers["x-api-key"], request.headers["anthropic-beta"]) == (
         "/v1/messages",
@@ -50,7 +50,7 @@ async def test_replies_stream_side_by_side_and_a_client_that_leaves_ends_its_req
     left = asyncio.Queue()
 
     async def answer(request):
-        await (await event_stream(request)).write(b"first\n")
+        await (await event_stream(request)).write(TOKEN)
         try:
             await asyncio.Event().wait()
         finally:
@@ -59,7 +59,7 @@ async def test_replies_stream_side_by_side_and_a_client_that_leaves_ends_its_req
     upstream.answer = answer
     async with sandbox.start_process(f"for i in 1 2 3 4; do {curl(tunnel)} & done; wait") as process:
         seen = b""
-        while seen != b"first\n" * 4:
+        while seen != TOKEN * 4:
             seen += await soon(process.read())
     for _ in range(4):
         await soon(left.get())
@@ -73,7 +73,7 @@ async def test_a_large_body_passes_while_another_client_has_stopped_reading(sand
         response = await event_stream(request)
         started.set()
         for _ in range(500):
-            await response.write(bytes(1 << 20))
+            await response.write(TOKEN.replace(b"Hi", b"x" * (1 << 20)))
             sent.append(1)
         return response
 
@@ -83,7 +83,7 @@ async def test_a_large_body_passes_while_another_client_has_stopped_reading(sand
         upstream.answer = echo
         body = {"model": "the-model", "text": "é" * 3_000_000}
         done = await sandbox.exec(curl(tunnel, flags="--data-binary @-"), stdin=json.dumps(body).encode(), timeout=60)
-        assert json.loads(done.output) == body
+        assert json.loads(done.output)["request"] == body
         assert len(sent) < 100
 
 
@@ -91,7 +91,7 @@ async def test_it_reopens_on_its_port_when_killed(sandbox, tunnel):
     for _ in range(2):
         await sandbox.exec("kill -9 -1")
         done = await sandbox.exec(f"until {curl(tunnel)} 2>/dev/null; do sleep 0.02; done", timeout=60)
-        assert json.loads(done.output) == {"model": "the-model"}
+        assert json.loads(done.output)["request"] == {"model": "the-model"}
 
 
 async def test_an_endpoint_that_outlasts_the_retries_ends_the_guarded_work(sandbox, upstream):
@@ -127,23 +127,25 @@ async def test_a_reply_that_breaks_off_is_not_sent_again_and_does_not_look_whole
 
     async def answer(request):
         response = await event_stream(request)
-        await response.write(b"half")
+        await response.write(TOKEN)
         await seen.wait()
         request.transport.abort()
         return response
 
     upstream.answer = answer
     async with Tunnel(sandbox, upstream.link()) as tunnel, sandbox.start_process(curl(tunnel)) as process:
-        assert await soon(process.read()) == b"half"
+        assert await soon(process.read()) == TOKEN
         seen.set()
         await soon(process.drain(lambda _: None))
     assert process.status != 0
     assert (tunnel.fault.kind, len(upstream.requests)) == (Kind.MODEL_CONNECTION, 1)
 
 
-@pytest.mark.parametrize("failure", [{"choices": [{"finish_reason": "abort"}]}, {"error": {"message": "no engine"}}])
+@pytest.mark.parametrize(
+    "failure", [{"choices": [{"message": {}, "finish_reason": "abort"}]}, {"error": {"message": "no engine"}}]
+)
 async def test_a_failure_behind_a_200_is_asked_again_outside(sandbox, upstream, failure):
-    replies = [failure, {"choices": [{"finish_reason": "stop"}], "error": None}]
+    replies = [failure, {**WHOLE, "error": None}]
 
     async def answer(_):
         return web.json_response(replies.pop(0))
@@ -170,7 +172,7 @@ async def test_an_image_with_no_python_is_brought_one(upstream, monkeypatch, sha
         await sandbox.exec("rm -f /usr/bin/python* /usr/local/bin/python*")
         assert (await Tunnel.find_python(sandbox)).startswith("/.uni-agent/kits/python-")
         async with Tunnel(sandbox, upstream.link()) as tunnel:
-            assert json.loads((await sandbox.exec(curl(tunnel))).output) == {"model": "the-model"}
+            assert json.loads((await sandbox.exec(curl(tunnel))).output)["request"] == {"model": "the-model"}
 
 
 def test_the_helper_has_the_syntax_of_python_3_6():
@@ -184,7 +186,7 @@ async def test_the_helper_runs_on_python_3_6(upstream):
         python = "/.uni-agent/kits/bin/python"
         assert (await sandbox.exec(f"{python} -V")).text.startswith("Python 3.6")
         async with Tunnel(sandbox, upstream.link(), python) as tunnel:
-            assert json.loads((await sandbox.exec(curl(tunnel))).output) == {"model": "the-model"}
+            assert json.loads((await sandbox.exec(curl(tunnel))).output)["request"] == {"model": "the-model"}
 
 
 def old_python():

@@ -12,8 +12,9 @@ import numpy
 from tests.support.engine import Record, ScriptedEngine
 from tests.support.qwen import IM_END, call_text
 from uni_agent.agents import Agent
-from uni_agent.agents.chat import Chat
 from uni_agent.gateway import Engine, Output
+from uni_agent.model.chat import Chat
+from uni_agent.model.dialects import DIALECTS
 from uni_agent.results.record import Stop
 
 ENGINE = "tests.verl_mode.scripted:Scripted"
@@ -70,7 +71,7 @@ class TwoTalks(Agent):
 
     async def run(self, episode):
         for question in ("At length, please.", "Briefly."):
-            await Chat(episode.model, [{"role": "user", "content": question}], []).ask()
+            await Chat(episode.model, DIALECTS["chat"], [{"role": "user", "content": question}], []).ask()
         await episode.sandbox.exec("touch /testbed/done")
         return Stop.FINISHED
 

@@ -1,11 +1,11 @@
-"""The seam for agents. The deadline, the log and the trajectory file are the runner's."""
+"""The base class of agents. The time limit, the log and the trajectory file are looked after outside them."""
 
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
-from typing import Any, ClassVar, Generic, TypeVar
+from typing import Any, ClassVar, Generic, Literal, TypeVar
 
 from uni_agent import plugins
 from uni_agent.model import ModelConfig, ModelLink
@@ -30,6 +30,7 @@ class AgentConfig(Config):
     name: str
     model: ModelConfig = ModelConfig()
     run_timeout: Seconds | None = None
+    clock: Literal["agent", "wall"] = "agent"  # with "wall", `run_timeout` also counts the endpoint's own queue
 
 
 @dataclass(frozen=True)
@@ -41,7 +42,7 @@ class Episode:
     raw_prompt: list[dict[str, Any]]  # the row's, before any template
     link: ModelLink | None  # None for an agent that needs no model
     recorder: Recorder
-    solve: Callable[[Sandbox], Awaitable[None]]  # the task's reference solution
+    solve: Callable[[Sandbox], Awaitable[str | None]]  # applies the task's reference solution, and gives its answer
 
     @property
     def model(self) -> ModelLink:
@@ -61,6 +62,10 @@ class Agent(ABC, Generic[Settings]):
 
     def __init__(self, config: Settings) -> None:
         self.config = config
+
+    def wire(self) -> str:
+        """The wire format that it speaks, which `doctor` tries: chat, messages or responses."""
+        return "chat"
 
     def sandbox_spec(self, spec: SandboxSpec) -> SandboxSpec:
         """The sandbox that this agent needs, given the task's. Raise BadInput if that cannot serve."""

@@ -32,6 +32,6 @@ class NopAgent(Agent[BaselineConfig]):
 
 class OracleAgent(NopAgent):
     async def run(self, episode: Episode) -> Stop:
-        await episode.solve(episode.sandbox)
+        episode.recorder.answer = await episode.solve(episode.sandbox) or ""
         episode.recorder.message("assistant", "Applied the reference solution.")
         return Stop.FINISHED

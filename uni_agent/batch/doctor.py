@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import asyncio
 import contextlib
 import dataclasses
 import os
@@ -10,30 +9,19 @@ import time
 from collections.abc import Callable, Coroutine
 from typing import Any
 
-import aiohttp
-import orjson
-
-from uni_agent.agents.chat import Chat
 from uni_agent.batch.job import Job
 from uni_agent.config import RolloutConfig
 from uni_agent.errors import BadInput, Fault, Kind, Wrecked, as_fault
 from uni_agent.gateway.settings import describe_logprobs
-from uni_agent.model import Endpoint, ModelLink, ModelPool
-from uni_agent.model.client import read_body
+from uni_agent.model import Endpoint
+from uni_agent.model.check import check_endpoint
 from uni_agent.sandbox import FileError, Sandbox, SandboxSpec, load_provider
 from uni_agent.sandbox.shell import Shell
 from uni_agent.service.gateways.endpoints import GatewayEndpoints
 from uni_agent.service.item import SessionSource
 from uni_agent.service.service import Service
 
-MODEL_TIMEOUT = 300
 SANDBOX_LIFETIME = 1800
-ROUTES = {"claude_code": "messages", "codex": "responses"}  # every other agent speaks Chat Completions
-ASK = [{"role": "user", "content": "Call the shell tool now, with the command `echo ok`."}]
-TOOL = {"name": "shell", "description": "Run a bash command."}
-PARAMETERS = {"type": "object", "properties": {"command": {"type": "string"}}, "required": ["command"]}
-SERVER_PARSER = "Turn on the server's tool parser (vLLM: --enable-auto-tool-choice --tool-call-parser)"
-GATEWAY_PARSER = "Check that --tool-parser fits the model"
 
 
 class Doctor:
@@ -58,7 +46,7 @@ class Doctor:
             elif (row.endpoint, row.agent) not in asked:
                 asked.append((row.endpoint, row.agent))
                 if row.endpoint:
-                    await self._step(f"endpoint {row.endpoint}", _try_endpoint(row, row.endpoint, SERVER_PARSER))
+                    await self._step(f"endpoint {row.endpoint}", _try_endpoint(row, row.endpoint))
                 else:
                     by_gateway.append(row)
         if by_gateway:
@@ -114,45 +102,10 @@ async def _try_sandbox(row: RolloutConfig) -> str:
 async def _try_session(row: RolloutConfig, sessions: SessionSource) -> str:
     session = await sessions.open(row, {})
     try:
-        return await _try_endpoint(row, session.endpoint, GATEWAY_PARSER)
+        return await _try_endpoint(row, session.endpoint)
     finally:
         await session.drop()
 
 
-async def _try_endpoint(row: RolloutConfig, endpoint: Endpoint, mend: str) -> str:
-    route = ROUTES.get(row.agent.name, "chat/completions")
-    model = row.agent.model.model_copy(update={"max_retries": min(row.agent.model.max_retries, 1)})
-    pool = ModelPool()
-    try:
-        async with asyncio.timeout(MODEL_TIMEOUT):
-            called = await calls_a_tool(ModelLink(pool, endpoint, model), route)
-    except TimeoutError:
-        raise Fault(Kind.MODEL_CONNECTION, f"it gave no reply in {MODEL_TIMEOUT} s") from None
-    finally:
-        await pool.close()
-    if not called:
-        problem = "the model replied, but with no tool call that can be used"
-        raise Fault(Kind.SETUP_FAILED, f"{problem}. {mend}, or raise agent.model.max_tokens_per_turn")
-    return f"the model called a tool over /{route}"
-
-
-async def calls_a_tool(link: ModelLink, route: str) -> bool:
-    if route == "chat/completions":
-        reply = await Chat(link, ASK, [{"type": "function", "function": {**TOOL, "parameters": PARAMETERS}}]).ask()
-        return bool(reply.calls) and not reply.malformed
-    body: dict[str, Any] = {"model": link.endpoint.model_name, **link.config.sampling(), **link.config.extra_body}
-    if route == "messages":
-        most = link.config.max_tokens_per_turn or 4096
-        body |= {"messages": ASK, "tools": [{**TOOL, "input_schema": PARAMETERS}], "max_tokens": most}
-        key, kind = "content", "tool_use"
-    else:
-        body |= {"input": ASK, "tools": [{"type": "function", **TOOL, "parameters": PARAMETERS}]}
-        key, kind = "output", "function_call"
-
-    async def read(response: aiohttp.ClientResponse) -> bool:
-        try:
-            return any(part["type"] == kind for part in orjson.loads(await read_body(response))[key])
-        except (orjson.JSONDecodeError, KeyError, TypeError):
-            raise Fault(Kind.MODEL_NOT_FOUND, f"its answer is not that of /{route}") from None
-
-    return await link.post(route, orjson.dumps(body | {"stream": False}), read)
+async def _try_endpoint(row: RolloutConfig, endpoint: Endpoint) -> str:
+    return await check_endpoint(endpoint, row.agent.model, row.make_agent().wire())

@@ -23,7 +23,7 @@ SECRET = re.compile(
 )
 URL_LOGIN = re.compile(r"(?<=://)[^/\s]+(?=@)")  # as in the address of a private package index
 HIDDEN = "[hidden]"
-FREE_TO_CHANGE = ("base_url", "api_key", "max_retries", "request_timeout")  # of agent.model
+FREE_TO_CHANGE = ("base_url", "api_key", "headers", "max_retries", "request_timeout")  # of agent.model
 LIBRARIES = ("aiohttp", "pyarrow", "pydantic", "ray", "tokenizers", "modal", "verl", "transformers", "vllm", "sglang")
 
 

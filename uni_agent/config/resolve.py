@@ -21,6 +21,8 @@ from uni_agent.tasks import Task, TaskOptions, load_task
 
 DEFAULT_RUN_TIMEOUT = 7200
 OVERHEAD = 1800  # of a sandbox's lifetime, for set-up, taking the patch and back-off
+WAITING = 6 * 3600  # of it, for queues, holds and pauses
+LONGEST_LIFETIME = 24 * 3600  # that Modal and veFaaS allow
 
 
 @dataclass(frozen=True)
@@ -73,6 +75,7 @@ class Resolver:
         row_url = rows.dig(task, "agent", "model", "base_url")
         if row_url and "base_url" not in given and row_url != rows.dig(entry, "agent", "model", "base_url"):
             given["api_key"] = rows.dig(task, "agent", "model", "api_key")  # no key of the user's goes to a row's URL
+            given["headers"] = {}
         agent = merged.get("agent", {})
         if isinstance(agent, dict) and isinstance(agent.get("model"), dict | None):
             merged["agent"] = {**agent, "model": {**(agent.get("model") or {}), **given}}
@@ -110,7 +113,7 @@ class Resolver:
         tests = 0 if task.graded_by_patch else entry.eval_timeout
         if lifetime is None:
             run_timeout = run_timeout or DEFAULT_RUN_TIMEOUT
-            return run_timeout, run_timeout + entry.eval_timeout + self._outage_timeout + OVERHEAD
+            return run_timeout, _with_waiting(run_timeout + entry.eval_timeout + self._outage_timeout + OVERHEAD, agent)
         left = lifetime - tests
         if left <= 0 or (run_timeout or 0) > left:
             needs = "agent.run_timeout" + (f" ({run_timeout:g} s)" if run_timeout else "")
@@ -138,12 +141,17 @@ class Resolver:
         return spec, dataclasses.replace(base, network=network, lifetime=entry.eval_timeout + OVERHEAD)
 
     def _endpoint_of(self, agent: Agent[Any]) -> Endpoint | None:
-        model = agent.config.model
+        model: ModelConfig = agent.config.model
         if not agent.needs_model or self._endpoint.by_session:
             return None
         if not model.base_url:
             raise KeyProblem("agent.model.base_url", "there is no endpoint. Give --base-url, or set BASE_URL.")
-        return Endpoint(model.base_url, model.api_key, model.model_name)
+        return model.endpoint()
+
+
+def _with_waiting(lifetime: float, agent: Agent[Any]) -> float:
+    """The agent's clock stops while it waits for the model, and the sandbox must outlive that too."""
+    return max(lifetime, min(lifetime + WAITING, LONGEST_LIFETIME)) if agent.needs_model else lifetime
 
 
 def _make_agent(entry: Entry) -> Agent[Any]:

@@ -10,7 +10,13 @@ from uni_agent.schema import KeyProblem
 
 TASK = "extra_info.tools_kwargs.task"
 RESOURCES = ("memory_gb", "cpu", "memory")
-YAML_ONLY = (("allow_answer_in_prompt",), ("agent", "executable"), ("agent", "connection"), ("sandbox", "image_map"))
+YAML_ONLY = (
+    ("allow_answer_in_prompt",),
+    ("agent", "model", "headers"),
+    ("agent", "executable"),
+    ("agent", "connection"),
+    ("sandbox", "image_map"),
+)
 ROLES = ("system", "developer", "user", "assistant", "tool")
 
 
@@ -45,8 +51,8 @@ def _refuse_what_only_yaml_may_set(task: dict[str, Any]) -> None:
     if refused:
         raise KeyProblem(
             f"{TASK}.{refused[0]}",
-            "a row may not set this: import paths, host files and provider settings other than resources belong in the "
-            "task config. Move it there.",
+            "a row may not set this: import paths, host files, HTTP headers and provider settings other than resources "
+            "belong in the task config. Move it there.",
         )
 
 

@@ -2,13 +2,20 @@
 
 from __future__ import annotations
 
+import os
+import re
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 from urllib.parse import urlsplit, urlunsplit
 
 from pydantic import Field, JsonValue, field_validator
 
-from uni_agent.schema import Config, Count, Seconds, Text
+from uni_agent.schema import Config, Count, KeyProblem, Seconds, Text
+
+SHORTEST_SECRET = 8  # stand-ins such as "EMPTY" are ordinary words
+AZURE = re.compile(r"^[^/]*//[^/]*\.azure\.(com|us|cn)\b|/openai/deployments/|[?&]api-version=")
+VARIABLE = re.compile(r"\$\{(\w+)\}")
 
 
 class ModelConfig(Config):
@@ -22,9 +29,10 @@ class ModelConfig(Config):
     base_url: str | None = None
     api_key: Text | None = Field(None, repr=False)
     model_name: Text | None = None
+    headers: dict[str, Text] = Field({}, repr=False)
     extra_body: dict[str, JsonValue] = {}
     max_retries: int = Field(5, ge=0, le=100)
-    request_timeout: Seconds = 1800  # of silence
+    request_timeout: Seconds = 1800  # without a token
 
     @field_validator("base_url")
     @classmethod
@@ -41,13 +49,43 @@ class ModelConfig(Config):
     @field_validator("api_key")
     @classmethod
     def _header_value(cls, key: str | None) -> str | None:
-        if key and not (key.strip().isascii() and key.strip().isprintable()):
+        if key and not _fits_a_header(key):
             raise ValueError("holds a character that no HTTP header can carry. Copy the key again.")
         return key and key.strip()
+
+    @field_validator("headers")
+    @classmethod
+    def _header_names(cls, headers: dict[str, str]) -> dict[str, str]:
+        for number, name in enumerate(headers, 1):
+            if not re.fullmatch(r"[\w!#$%&'*+.^`|~-]+", name, re.ASCII):
+                raise ValueError(f"the name of header {number} is not valid. Write each as `Name: value`.")
+            if name.lower() in ("content-length", "transfer-encoding"):
+                raise ValueError(f"{name} is set for each request. Remove it.")
+        return headers
+
+    def endpoint(self) -> Endpoint:
+        """Reads each `${NAME}` in the headers from this process's environment."""
+        assert self.base_url
+        headers = {name: _expand(f"agent.model.headers.{name}", value) for name, value in self.headers.items()}
+        return Endpoint(self.base_url, self.api_key, self.model_name, extra_headers=headers)
 
     def sampling(self) -> dict[str, Any]:
         values = {"temperature": self.temperature, "top_p": self.top_p, "top_k": self.top_k}
         return {name: value for name, value in values.items() if value is not None}
+
+
+def _fits_a_header(value: str) -> bool:
+    return value.strip().isascii() and value.strip().isprintable()
+
+
+def _expand(key: str, value: str) -> str:
+    for name in VARIABLE.findall(value):
+        if not os.environ.get(name):
+            raise KeyProblem(key, f"the environment variable {name} is not set. Export it.")
+    value = VARIABLE.sub(lambda found: os.environ[found[1]].strip(), value)
+    if not _fits_a_header(value):
+        raise KeyProblem(key, "holds a character that no HTTP header can carry. Copy the value again.")
+    return value.strip()
 
 
 @dataclass(frozen=True)
@@ -57,7 +95,8 @@ class Endpoint:
     model_name: str | None = None
     # If set, a GET here tells whether the endpoint is up, and endpoints that share it back off together.
     health_url: str | None = None
-    direct: bool = False  # it is the run's own, so no HTTP proxy lies on the way
+    direct: bool = False  # it is a session of the run's own gateway, so no HTTP proxy lies on the way
+    extra_headers: Mapping[str, str] = field(default_factory=dict, repr=False, hash=False)
 
     def url(self, route: str) -> str:
         """The URL of a route such as "chat/completions". The Anthropic wire has `/v1` once, typed or not."""
@@ -67,14 +106,26 @@ class Endpoint:
             path += "/v1"
         return urlunsplit((parts.scheme, parts.netloc, f"{path}/{route}", parts.query, ""))
 
-    def headers(self, route: str) -> dict[str, str]:
+    def headers(self, route: str, more: Mapping[str, str] | None = None) -> dict[str, str]:
+        """The headers of a request. The user's own replace any other of the same name."""
         headers = {"Content-Type": "application/json"}
         if self.api_key:
             headers["Authorization"] = f"Bearer {self.api_key}"
+            headers |= {"api-key": self.api_key} if AZURE.search(self.base_url) else {}
         if route.startswith("messages"):
             headers["anthropic-version"] = "2023-06-01"
             headers |= {"x-api-key": self.api_key} if self.api_key else {}
+        if more or self.extra_headers:
+            pairs = [*headers.items(), *(more or {}).items(), *self.extra_headers.items()]
+            return dict({name.lower(): (name, value) for name, value in pairs}.values())
         return headers
+
+    def secrets(self) -> list[str]:
+        """What no log may show, the longest first: the key, and each header's value with and without its scheme."""
+        values = {self.api_key or ""}
+        for value in self.extra_headers.values():
+            values |= {value, value.rpartition(" ")[2]}
+        return sorted((value for value in values if len(value) >= SHORTEST_SECRET), key=len, reverse=True)
 
     def __str__(self) -> str:
         return self.base_url.partition("?")[0]  # a query may hold a key

@@ -11,6 +11,8 @@ from dataclasses import dataclass
 from typing import Literal
 
 from uni_agent.errors import Fault, Kind
+from uni_agent.retries import backoff
+from uni_agent.timeouts import Timeout
 
 Probe = Callable[[], Awaitable[bool]]
 
@@ -139,11 +141,11 @@ class Gate:
             return False
         self.down = True
         try:
-            async with asyncio.timeout(self.outage_timeout):
-                pause = 0.25
+            async with Timeout(self.outage_timeout):
+                failures = 0
                 while not await probe():
                     self._report(EndpointChange(self.name, "down", DOWN_FOR))
-                    await asyncio.sleep(pause := min(2 * pause, 5))
+                    await asyncio.sleep(backoff(failures := failures + 1, most=5))
         except TimeoutError:
             return None
         finally:

@@ -18,6 +18,8 @@ from uni_agent.errors import BadInput
 TASK_LOG = "task.log"
 FRAMEWORK_LOG = "framework.log"
 TRAJECTORY = "trajectory.json"
+CONVERSATION = "conversation.jsonl"
+ANSWER = "answer.txt"
 PATCH = "patch.diff"
 TEST_OUTPUT = "test_output.txt"
 GRADE = "grade.json"

@@ -1,4 +1,4 @@
-"""Writes one attempt's task.log and trajectory.json as things happen, and counts its steps, tokens and time."""
+"""Writes one attempt's task.log, trajectory.json and conversation as things happen, and counts its steps and time."""
 
 from __future__ import annotations
 
@@ -15,6 +15,7 @@ import orjson
 
 from uni_agent.results import layout
 from uni_agent.results.atif import TrajectoryFile, text_of
+from uni_agent.results.conversation import ConversationLog
 from uni_agent.results.record import Record
 from uni_agent.version import __version__
 
@@ -37,6 +38,8 @@ class Recorder:
         self.folder = folder
         self.record = record
         self.on_step: Callable[[int], None] = lambda _number: None
+        self.conversation = ConversationLog(folder, self._redact_json)
+        self.answer = ""  # the agent's last text, unless the agent sets its final answer here afterwards
         self._agent = agent
         self._model = model
         self._secrets: list[str] = []
@@ -48,13 +51,18 @@ class Recorder:
             self._log = open(folder / layout.TASK_LOG, "ab", buffering=0)  # noqa: SIM115
 
     def keep_secret(self, secret: str | None) -> None:
-        if secret and len(secret) >= SHORTEST_SECRET:
+        if secret and len(secret) >= SHORTEST_SECRET and secret not in self._secrets:
             self._secrets.append(secret)
 
     def redact(self, text: str) -> str:
         for secret in self._secrets:
             text = text.replace(secret, "[key]")
         return text
+
+    def _redact_json(self, data: bytes) -> bytes:
+        for secret in self._secrets:
+            data = data.replace(orjson.dumps(secret)[1:-1], b"[key]")
+        return data
 
     def log(self, event: str, text: str = "") -> None:
         if self._log:
@@ -79,6 +87,8 @@ class Recorder:
         extra: Mapping[str, Any] | None = None,
     ) -> None:
         """One reply of the model, which took `seconds`."""
+        if message.strip() and "parent_call" not in (extra or ()):  # that marks a sub-agent's step
+            self.answer = message
         self.record.steps += 1
         self.on_step(self.record.steps)
         self.record.prompt_tokens += prompt_tokens or 0

@@ -8,6 +8,7 @@ from pathlib import Path
 import orjson
 
 from uni_agent.results import layout
+from uni_agent.results.conversation import read_answer
 from uni_agent.results.record import Outcome, Record
 
 
@@ -15,11 +16,12 @@ from uni_agent.results.record import Outcome, Record
 class SavedWork:
     record: Record
     patch: bytes
+    answer: str = ""
 
     @classmethod
     def read(cls, folder: Path, record: Record) -> SavedWork:
         """Raises OSError if the folder has no patch."""
-        return cls(record, (folder / layout.PATCH).read_bytes())
+        return cls(record, (folder / layout.PATCH).read_bytes(), read_answer(folder))
 
 
 def awaiting_grade(folder: Path | None) -> SavedWork | None:

@@ -10,6 +10,7 @@ from typing import Any
 import orjson
 from aiohttp import web
 
+from uni_agent import sse
 from uni_agent.results.atif import text_of
 from uni_agent.scripted.script import Call, Request, Turn
 
@@ -42,9 +43,9 @@ def answer(request: Request, turn: Turn, prompt_tokens: int) -> web.Response:
         "role": "assistant",
         "model": "scripted",
         "content": blocks,
-        "stop_reason": "max_tokens" if turn.cut_off else "tool_use" if calls else "end_turn",
+        "stop_reason": turn.ending or ("max_tokens" if turn.cut_off else "tool_use" if calls else "end_turn"),
         "stop_sequence": None,
-        "usage": {"input_tokens": prompt_tokens, "output_tokens": len(orjson.dumps(blocks)) // 4},
+        "usage": {"input_tokens": prompt_tokens, "output_tokens": len(orjson.dumps(blocks)) // 4 or 1},
     }
     if request.body.get("stream"):
         return event_stream(_events(message))
@@ -52,8 +53,7 @@ def answer(request: Request, turn: Turn, prompt_tokens: int) -> web.Response:
 
 
 def event_stream(events: Iterable[dict[str, Any]]) -> web.Response:
-    body = b"".join(b"event: %b\ndata: %b\n\n" % (event["type"].encode(), orjson.dumps(event)) for event in events)
-    return web.Response(body=body, content_type="text/event-stream")
+    return web.Response(body=b"".join(map(sse.event, events)), content_type="text/event-stream")
 
 
 def _tool_use(call: Call) -> dict[str, Any]:

@@ -38,7 +38,7 @@ def answer(request: Request, turn: Turn, prompt_tokens: int) -> web.Response:
         function = {"name": call.name, "arguments": arguments}
         wire = {"id": f"call_{os.urandom(6).hex()}", "type": "function", "function": function}
         message.setdefault("tool_calls", []).append(wire)
-    reason = "length" if turn.cut_off else "tool_calls" if "tool_calls" in message else "stop"
+    reason = turn.ending or ("length" if turn.cut_off else "tool_calls" if "tool_calls" in message else "stop")
     tokens = len(orjson.dumps(message)) // 4
     usage = {"prompt_tokens": prompt_tokens, "completion_tokens": tokens, "total_tokens": prompt_tokens + tokens}
     head = {"id": f"chatcmpl-{os.urandom(6).hex()}", "created": int(time.time()), "model": "scripted", "usage": usage}

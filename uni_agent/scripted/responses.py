@@ -37,14 +37,15 @@ def _text(content: str | list[dict[str, Any]] | None) -> str:
 
 def answer(request: Request, turn: Turn, prompt_tokens: int) -> web.Response:
     output = [{"id": f"item_{os.urandom(6).hex()}", "status": "completed", **item} for item in _output(request, turn)]
-    tokens = len(orjson.dumps(output)) // 4
+    tokens = len(orjson.dumps(output)) // 4 or 1
+    reason = turn.ending or ("max_output_tokens" if turn.cut_off else None)
     response = {
         "id": f"resp_{os.urandom(6).hex()}",
         "object": "response",
         "created_at": int(time.time()),
         "model": "scripted",
-        "status": "incomplete" if turn.cut_off else "completed",
-        "incomplete_details": {"reason": "max_output_tokens"} if turn.cut_off else None,
+        "status": "incomplete" if reason else "completed",
+        "incomplete_details": {"reason": reason} if reason else None,
         "output": output,
         "usage": {"input_tokens": prompt_tokens, "output_tokens": tokens, "total_tokens": prompt_tokens + tokens},
     }

@@ -42,6 +42,7 @@ class Turn(Config):
     status: int = Field(200, ge=200, le=599)  # for an error, `content` is its message
     retry_after: Text | None = None
     hang_up: bool = False
+    ending: str | None = None  # the reply's finish reason, in place of the proper one, such as "abort"
 
     def calls_for(self, request: Request) -> list[Call]:
         if self.shell is None:

@@ -29,7 +29,7 @@ async def run_attempt(attempt: Attempt, pool: ModelPool, supervisor: AttemptSupe
     item, recorder, started = attempt.item, None, time.monotonic()
     record, work, fault = _first_record(attempt), Work(), None
     try:
-        await pool.wait()
+        await pool.wait(item.config.endpoint)
         if item.folder and not item.saved:
             layout.set_aside(item.folder)
         recorder = Recorder(item.folder, record, item.config.agent.name, item.config.agent.model.model_name)
@@ -99,6 +99,7 @@ class _Stages:
     async def run(self) -> None:
         self.recorder.log("attempt", f"{self.record.attempts} of {self.config.instance_id}")
         if saved := self.attempt.item.saved:
+            self.task.answer = saved.answer
             self.supervisor.enter("grading")
             return self._conclude(await self._grade_in_fresh_sandbox(saved.patch))
         self.supervisor.enter("setup")
@@ -165,6 +166,7 @@ class _Stages:
             self._ruined(episode.wreck)
         record.stop_reason = episode.stop.value
         work.messages, work.tools, work.answer = episode.messages, episode.tools, episode.answer
+        self.task.answer = episode.answer
         self.recorder.log("agent stopped", record.stop_reason)
 
     async def _take_patch(self, sandbox: Sandbox) -> bytes | None:

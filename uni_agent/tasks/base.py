@@ -61,6 +61,7 @@ class Task(ABC, Generic[Metadata]):
     def __init__(self, metadata: Metadata, options: TaskOptions) -> None:
         self.metadata = metadata
         self.options = options
+        self.answer = ""  # the agent's final answer; it is set before `grade` is called
 
     def sandbox_spec(self, spec: SandboxSpec) -> SandboxSpec:
         """The sandbox that this task needs, given the configured one. Raise BadInput if that cannot serve."""
@@ -72,8 +73,8 @@ class Task(ABC, Generic[Metadata]):
     async def prepare(self, sandbox: Sandbox) -> None:
         """Make the sandbox ready for the agent."""
 
-    async def solve(self, sandbox: Sandbox) -> None:
-        """Apply the reference solution, for the agent `oracle`."""
+    async def solve(self, sandbox: Sandbox) -> str | None:
+        """Apply the reference solution, for the agent `oracle`. A text that is returned is its final answer."""
         raise Fault(Kind.SETUP_FAILED, "this task has no reference solution")
 
     async def take_patch(self, sandbox: Sandbox) -> bytes | None:

@@ -2,14 +2,24 @@
 
 from __future__ import annotations
 
+import contextlib
+import math
+import secrets
+
 from pydantic import field_validator
 
 from uni_agent.errors import Fault, Kind
-from uni_agent.sandbox import Sandbox
+from uni_agent.sandbox import FileError, Sandbox
+from uni_agent.sandbox.quoting import quote
 from uni_agent.tasks.base import Grade, Task, TaskMetadata
 
 WORKDIR = "/testbed"
 ENTER = f"[ -d {WORKDIR} ] || mkdir -p {WORKDIR}; cd {WORKDIR} || exit\n"
+# The reward's file has no name: it is an open file that only `verify` and its children hold. So a job that the agent
+# left running finds nothing on the disk, and the path means another file in its own process.
+WITH_REWARD = r"""exec 19>{path}; rm -f {path}; export REWARD_FILE=/dev/fd/19
+( eval {verify} ); status=$?
+read -r -d '' -n 200 reward <"$REWARD_FILE"; printf '{mark}%s\0' "$reward"; exit $status"""
 
 
 class CommandMetadata(TaskMetadata):
@@ -37,15 +47,42 @@ class CommandTask(Task[CommandMetadata]):
         if self.metadata.setup or sandbox.provider.known_folder != WORKDIR:
             await self._must_run(sandbox, "setup", self.metadata.setup)
 
-    async def solve(self, sandbox: Sandbox) -> None:
-        await self._must_run(sandbox, "solution", self.metadata.solution or "")
+    async def solve(self, sandbox: Sandbox) -> str | None:
+        script, path = self.metadata.solution or "", _temporary_path()
+        await self._must_run(sandbox, "solution", f"export ANSWER_FILE={path}\n{script}")
+        if "ANSWER_FILE" not in script:
+            return None
+        with contextlib.suppress(FileError):
+            return (await sandbox.read_file(path)).decode(errors="replace")
+        return None
 
     async def grade(self, sandbox: Sandbox, patch: bytes | None) -> Grade:
-        done = await sandbox.exec(ENTER + self.metadata.verify, timeout=self.options.eval_timeout)
-        return Grade(done.ok, timed_out=done.timed_out, output=done.output, details={"exit_status": done.status})
+        answer = quote(self.answer.replace("\0", ""))
+        script = f'export ANSWER_FILE={_temporary_path()}; printf %s {answer} 2>/dev/null >"$ANSWER_FILE"\n{ENTER}'
+        mark = f"reward-{secrets.token_hex(8)}="
+        if "REWARD_FILE" in self.metadata.verify + self.metadata.setup:
+            script += WITH_REWARD.format(path=_temporary_path(), verify=quote(self.metadata.verify), mark=mark)
+        else:
+            script += self.metadata.verify
+        done = await sandbox.exec(script, timeout=self.options.eval_timeout)
+        output, _, written = done.output.partition(mark.encode())
+        reward, flags = _reward(written.partition(b"\0")[0])
+        return Grade(done.ok, reward, done.timed_out, output, flags, {"exit_status": done.status})
 
     async def _must_run(self, sandbox: Sandbox, name: str, script: str) -> None:
         done = await sandbox.exec(ENTER + script, timeout=self.options.eval_timeout, tidy=not script)
         if not done.ok:
             how = "passed eval_timeout" if done.timed_out else f"exited with status {done.status}"
             raise Fault(Kind.SETUP_FAILED, f"the script `{name}` {how}: {done.tail()}")
+
+
+def _temporary_path() -> str:
+    return f"/tmp/.uni-agent-{secrets.token_hex(8)}"
+
+
+def _reward(written: bytes) -> tuple[float | None, tuple[str, ...]]:
+    """The partial reward, if `verify` wrote one, and a flag if what it wrote is not one finite number."""
+    with contextlib.suppress(ValueError):
+        if math.isfinite(reward := float(written.decode("utf-8-sig"))):
+            return reward, ()
+    return None, ("unreadable_reward",) if written.strip() else ()

@@ -1,4 +1,4 @@
-"""The seam for tools."""
+"""The base class of tools, which a user's own tool subclasses."""
 
 from __future__ import annotations
 
@@ -31,6 +31,7 @@ class Observation:
     text: str
     timed_out: bool = False
     ends_episode: bool = False
+    answer: str | None = None  # the agent's final answer, which the task may grade
 
 
 Settings = TypeVar("Settings", bound=ToolConfig)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import shlex
 from abc import abstractmethod
 from collections.abc import AsyncIterator, Mapping
@@ -12,18 +13,21 @@ from uni_agent.agents.base import Agent, AgentConfig, Episode
 from uni_agent.agents.cli import install
 from uni_agent.agents.cli.transcript import Transcript
 from uni_agent.errors import Fault, Kind, Wrecked, http_kind
+from uni_agent.jsontext import loads_or_none
 from uni_agent.model import Endpoint, Refused
-from uni_agent.model.client import OVERFLOW
+from uni_agent.model.dialects import DIALECTS, Json
+from uni_agent.model.refusals import says_context_is_full
+from uni_agent.model.server import Server
 from uni_agent.results.atif import text_of
 from uni_agent.results.record import Stop
 from uni_agent.sandbox import FileError, Process, Sandbox, SandboxSpec, kits, load_provider
 from uni_agent.sandbox.quoting import encode, exports
 from uni_agent.sandbox.tunnel import Tunnel
-from uni_agent.sandbox.tunnel.relay import loads
 from uni_agent.schema import EnvVars, KeyProblem, Text
 
 MAX_EVENT = 64 << 20
-KILLED = (129, 130, 137, 143)  # by HUP, INT, KILL or TERM
+SIGNALLED = 128  # an exit status above this is that of a process which a signal has ended
+MODEL_FAULTS = ("model_", "rate_limited")  # the start of their kinds
 A_WEEK = 7 * 24 * 3600
 
 
@@ -45,6 +49,8 @@ class Job:
     messages: list[dict[str, Any]]
     retries: int  # of a request, by the CLI itself. The tunnel has its own, so these only bridge its reopening
     patience: float  # seconds for which the CLI must wait for a silent endpoint
+    direct: bool = False  # no tunnel fits its requests to the server, so it must do that itself
+    server: Server = field(default_factory=lambda: Server(None))  # what the server says of itself
 
     def text(self, *roles: str) -> str:
         """The messages of these roles, or of all."""
@@ -90,7 +96,12 @@ class CliAgent(Agent[Settings]):
         """Bash around the command, for a CLI that needs some."""
         return command
 
+    def is_compaction(self, messages: list[Json], headers: Mapping[str, str]) -> bool:
+        """Whether a request asks for a summary to compact with. One that offers no tools need not be named here."""
+        return False
+
     def wanted(self, line: bytes) -> bool:
+        """Whether a line of output is worth parsing."""
         return True
 
     def flush(self) -> None:
@@ -99,7 +110,7 @@ class CliAgent(Agent[Settings]):
 
     def api_failure(self, message: str, status: int | None) -> Stop | Fault:
         """What a failed request means, by the CLI's account. Through the tunnel, what really happened overrides it."""
-        if status == 413 or (status in (None, 400, 422) and OVERFLOW.search(message)):
+        if says_context_is_full(status or 400, message):
             return Stop.CONTEXT
         kind = http_kind(status) if status else Kind.MODEL_CONNECTION
         return Fault(kind, f"{self.program} got no reply from the model: {message[:500]}")
@@ -128,18 +139,23 @@ class CliAgent(Agent[Settings]):
         self._python = None if self.is_direct(sandbox.spec) else await Tunnel.find_python(sandbox)
 
     async def run(self, episode: Episode) -> Stop:
-        link, installed = episode.model, self.installed
+        link, installed, sandbox = episode.model, self.installed, episode.sandbox
         episode.recorder.record.agent_version = installed.version
-        self.transcript = Transcript(episode.recorder)
-        if self.is_direct(episode.sandbox.spec):
+        direct = self.is_direct(sandbox.spec)
+        server = await link.server(DIALECTS[self.wire()].route, needs_tools=direct)
+        self.transcript = Transcript(episode.recorder, link.meter if direct else None)
+        if direct:
+            episode.recorder.conversation.replace(episode.messages, [])
+            endpoint = dataclasses.replace(link.endpoint, model_name=server.model)
             limits = link.config.max_retries, link.config.request_timeout
-            job = Job(installed.program, installed.home, link.endpoint, episode.messages, *limits)
-            return await self._conclude(episode.sandbox, await self._follow(episode.sandbox, job), None)
-        async with Tunnel(episode.sandbox, link, self._python) as tunnel:
-            endpoint = Endpoint(tunnel.url, tunnel.key, link.endpoint.model_name)
-            job = Job(installed.program, installed.home, endpoint, episode.messages, 4, A_WEEK)
-            process = await tunnel.guard(self._follow(episode.sandbox, job))
-        return await self._conclude(episode.sandbox, process, tunnel.fault)
+            job = Job(installed.program, installed.home, endpoint, episode.messages, *limits, True, server)
+            return await self._conclude(sandbox, await self._follow(sandbox, job), None, False)
+        link.conversations.is_compaction = self.is_compaction
+        async with Tunnel(sandbox, link, self._python) as tunnel:
+            endpoint = Endpoint(tunnel.url, tunnel.key, server.model)
+            job = Job(installed.program, installed.home, endpoint, episode.messages, 4, A_WEEK, False, server)
+            process = await tunnel.guard(self._follow(sandbox, job))
+        return await self._conclude(sandbox, process, tunnel.fault, link.conversations.has_called)
 
     async def _follow(self, sandbox: Sandbox, job: Job) -> Process:
         launch = self.launch(job)
@@ -165,7 +181,7 @@ class CliAgent(Agent[Settings]):
     def read(self, line: bytes) -> None:
         if not line.strip() or not self.wanted(line):
             return
-        event = loads(line) if line.startswith(b"{") else None
+        event = loads_or_none(line) if line.startswith(b"{") else None
         if event is None or self.config.verbose:
             self.transcript.recorder.log(self.program, line[:65536].decode(errors="replace"))
         if event is None:
@@ -176,17 +192,23 @@ class CliAgent(Agent[Settings]):
         except (LookupError, TypeError, AttributeError, ValueError, RecursionError) as error:
             self.transcript.recorder.log(self.program, f"an event of unknown shape was left out: {error!r:.200}")
 
-    async def _conclude(self, sandbox: Sandbox, process: Process, fault: Fault | None) -> Stop:
-        """`fault` is what became of the last request, as the tunnel saw it."""
+    async def _conclude(self, sandbox: Sandbox, process: Process, fault: Fault | None, has_called: bool) -> Stop:
+        """As the tunnel saw it, `fault` is what became of the last request, and `has_called` whether the agent was
+        given a command to run. From then on the CLI's own account may be the work of such a command."""
         if isinstance(fault, Refused) and fault.overflow:
             return Stop.CONTEXT
-        if isinstance(ending := fault or self._ending, Fault):
-            raise ending
-        if ending:
-            return ending
+        if fault:
+            raise fault
+        if isinstance(self._ending, Fault):
+            if not has_called or not self._ending.kind.startswith(MODEL_FAULTS):
+                raise self._ending
+            await sandbox.check()
+            raise Wrecked("tunnel_broken", f"the endpoint failed none of its requests, and yet {self._ending}")
+        if self._ending:
+            return self._ending
         await sandbox.check()
         provoked = self.transcript.open_calls or self.transcript.mentions_kill
-        if process.lost or (process.status in KILLED and provoked):
+        if process.lost or ((process.status or 0) > SIGNALLED and provoked):
             raise Wrecked("agent_killed", f"a command of the agent's killed {self.program}")
         said = self._last_words.strip() or "it said nothing"
         raise Fault(Kind.AGENT_CRASHED, f"{self.program} ended with status {process.status} and no result: {said}")

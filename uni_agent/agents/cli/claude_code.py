@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import json
-import re
+from collections.abc import Mapping
 from typing import Any, Literal
 
 from uni_agent.agents.cli.base import CliAgent, CliConfig, Job, Launch
 from uni_agent.errors import Fault, Kind
-from uni_agent.model.client import ABORTED
+from uni_agent.model.dialects import base as dialects
+from uni_agent.model.dialects.messages import block_of, usage_of
 from uni_agent.results.atif import text_of
 from uni_agent.results.record import Stop
 from uni_agent.sandbox.kits import Kit, Platform
@@ -33,6 +34,7 @@ ENVIRONMENT = {
     "ANTHROPIC_API_KEY": "",
 }
 MODEL_VARIABLES = [f"ANTHROPIC_DEFAULT_{size}_MODEL" for size in ("HAIKU", "SONNET", "OPUS")]
+COMPACTION = "create a detailed summary of"  # words of its request to compact, which nothing else marks
 SYSTEM = ("system", "developer")
 ENDINGS = {
     "completed": Stop.FINISHED,
@@ -71,6 +73,13 @@ class ClaudeCodeAgent(CliAgent[ClaudeCodeConfig]):
         package = f"@anthropic-ai/claude-code-linux-{build}@{cls.version}"
         return npm_kit(f"claude-code-{cls.version}-{platform}", package, BUILDS[build])
 
+    def wire(self) -> str:
+        return "messages"
+
+    def is_compaction(self, messages: list[dict[str, Any]], headers: Mapping[str, str]) -> bool:
+        asked = [text_of(each["content"]) for each in messages[-2:] if each["role"] == "user"]
+        return any(COMPACTION in text for text in asked) and any(each["role"] == "assistant" for each in messages)
+
     def launch(self, job: Job) -> Launch:
         config = self.config
         words = [job.program, "--print", "--input-format=stream-json", "--output-format=stream-json", "--verbose"]
@@ -85,7 +94,10 @@ class ClaudeCodeAgent(CliAgent[ClaudeCodeConfig]):
 
     def _environment(self, job: Job) -> dict[str, str]:
         model, endpoint = self.config.model, job.endpoint
-        quarter = model.max_total_tokens and min(32000, max(model.max_total_tokens // 4, 1))
+        served = job.server.context if job.direct else None
+        quarters = [max(window // 4, 1) for window in (model.max_total_tokens, served) if window]
+        cap = model.max_tokens_per_turn or (min(32000, *quarters) if quarters else None)
+        headers = "\n".join(f"{name}: {value}" for name, value in endpoint.extra_headers.items())
         extra_body = model.sampling() | model.extra_body
         values = {
             "ANTHROPIC_BASE_URL": endpoint.url("messages").rpartition("/v1/messages")[0],
@@ -93,7 +105,9 @@ class ClaudeCodeAgent(CliAgent[ClaudeCodeConfig]):
             "CLAUDE_CONFIG_DIR": f"{job.home}/claude",
             "CLAUDE_CODE_EXTRA_BODY": json.dumps(extra_body) if extra_body else None,
             "CLAUDE_CODE_MAX_CONTEXT_TOKENS": model.max_total_tokens,
-            "CLAUDE_CODE_MAX_OUTPUT_TOKENS": model.max_tokens_per_turn or quarter,
+            "CLAUDE_CODE_MAX_OUTPUT_TOKENS": min(cap, served // 2) if cap and served else cap,
+            "CLAUDE_CODE_DISABLE_THINKING": None if job.server.thinks else 1,
+            "ANTHROPIC_CUSTOM_HEADERS": headers or None,
             "CLAUDE_CODE_MAX_RETRIES": job.retries,
             "API_TIMEOUT_MS": int(job.patience * 1000),
             "CLAUDE_STREAM_IDLE_TIMEOUT_MS": int(job.patience * 1000),
@@ -144,8 +158,8 @@ class ClaudeCodeAgent(CliAgent[ClaudeCodeConfig]):
             self._count(message.get("usage") or {})
 
     def _count(self, usage: dict[str, Any]) -> None:
-        parts = ("input_tokens", "cache_creation_input_tokens", "cache_read_input_tokens")
-        self.transcript.count(sum(usage.get(part) or 0 for part in parts), usage.get("output_tokens"))
+        used = usage_of(usage)
+        self.transcript.count(used.prompt_tokens, used.completion_tokens, used.cached_tokens)
 
     def _count_all(self, by_model: dict[str, dict[str, Any]]) -> None:
         """Only its closing sums hold the requests with which it compacts."""
@@ -183,7 +197,7 @@ class ClaudeCodeAgent(CliAgent[ClaudeCodeConfig]):
             return self.api_failure(said, result.get("api_error_status"))
         if reason == "completed" and (result["is_error"] or not self.transcript.recorder.record.steps):
             return Fault(Kind.AGENT_CRASHED, f"claude ended without a reply from the model: {said[:500]}")
-        if reason == "completed" and (result.get("stop_reason") or self._stop_reason) in (None, *ABORTED):
+        if reason == "completed" and not dialects.is_models_own(result.get("stop_reason") or self._stop_reason):
             return Fault(Kind.MODEL_SERVER, "the endpoint gave up on claude's last reply: it has no proper stop_reason")
         return ENDINGS.get(reason) or Fault(Kind.AGENT_CRASHED, f"claude ended with '{reason}': {said[:500]}")
 
@@ -203,8 +217,6 @@ def _block(part: Any) -> dict[str, Any]:
     match part:
         case {"type": "image", "source": dict()}:
             return dict(part)
-        case {"type": "image_url", "image_url": {"url": str(url)}}:
-            inline = re.fullmatch(r"data:([^;]+);base64,(.*)", url, re.DOTALL)
-            source = {"type": "base64", "media_type": inline[1], "data": inline[2]} if inline else None
-            return {"type": "image", "source": source or {"type": "url", "url": url}}
+        case {"type": "image_url", "image_url": {"url": str()}}:
+            return block_of(part)
     return {"type": "text", "text": text_of(part)}

@@ -36,6 +36,9 @@ class CodexAgent(CliAgent[CliConfig]):
         name, package = f"codex-{cls.version}-{platform.machine}", f"@openai/codex@{cls.version}-linux-{build}"
         return npm_kit(name, package, BUILDS[build], f"package/vendor/{platform.machine}-unknown-linux-musl")
 
+    def wire(self) -> str:
+        return "responses"
+
     def sandbox_spec(self, spec: SandboxSpec) -> SandboxSpec:
         model = self.config.model
         if self.is_direct(spec) and (model.sampling() or model.extra_body or model.max_tokens_per_turn):
@@ -44,6 +47,7 @@ class CodexAgent(CliAgent[CliConfig]):
         return super().sandbox_spec(spec)
 
     def launch(self, job: Job) -> Launch:
+        headers = job.endpoint.extra_headers
         settings = {
             "model": job.endpoint.model_name,
             "model_context_window": self.config.model.max_total_tokens,
@@ -58,6 +62,7 @@ class CodexAgent(CliAgent[CliConfig]):
             "model_providers.run.request_max_retries": 0,
             "model_providers.run.stream_max_retries": job.retries,
             "model_providers.run.stream_idle_timeout_ms": int(job.patience * 1000),
+            **{f"model_providers.run.http_headers.{_toml(name)}": value for name, value in headers.items()},
             **{f"features.{name}": False for name in FEATURES_OFF},
         }
         toml = "".join(f"{key} = {_toml(value)}\n" for key, value in settings.items() if value is not None)
@@ -92,7 +97,7 @@ class CodexAgent(CliAgent[CliConfig]):
             case {"type": "response_item", "payload": item}:
                 self._add_item(item)
             case {"type": "token_usage_record", "payload": {"usage": usage}}:
-                self.transcript.count(usage["input_tokens"], usage["output_tokens"])
+                self.transcript.count(usage["input_tokens"], usage["output_tokens"], usage.get("cached_input_tokens"))
                 self.transcript.end()
             case {"type": "compacted"}:
                 self.transcript.note("system", "The conversation was compacted.")

@@ -14,7 +14,8 @@ import yaml
 
 from uni_agent.agents.cli.base import CliAgent, CliConfig, Job, Launch
 from uni_agent.errors import Fault, Kind
-from uni_agent.model.client import ABORTED
+from uni_agent.model.dialects import DIALECTS, Ending
+from uni_agent.model.dialects.base import ending_of
 from uni_agent.results.record import Stop
 from uni_agent.sandbox import kits, packages
 from uni_agent.schema import Count
@@ -49,7 +50,7 @@ class MiniSweAgent(CliAgent[MiniConfig]):
     program = "mini-swe-agent"
     inside = "bin/mini-swe-agent"
     version = "2.4.6"
-    _finish_reason: str | None = None  # of the last reply
+    _last_ending = Ending.GOOD  # of the last reply
 
     @classmethod
     def kit(cls, platform: kits.Platform) -> kits.Kit:
@@ -71,13 +72,15 @@ class MiniSweAgent(CliAgent[MiniConfig]):
 
     def launch(self, job: Job) -> Launch:
         model, endpoint = self.config.model, job.endpoint
+        cap, served = model.max_tokens_per_turn, job.server.context if job.direct else None
         request = {
             "api_base": endpoint.base_url,
             "api_key": endpoint.api_key or "none",
             "timeout": job.patience,
             "max_retries": job.retries,
             "extra_body": model.sampling() | model.extra_body,
-            **({"max_tokens": model.max_tokens_per_turn} if model.max_tokens_per_turn else {}),
+            **({"max_tokens": min(cap, served // 2) if served else cap} if cap else {}),
+            **({"extra_headers": dict(endpoint.extra_headers)} if endpoint.extra_headers else {}),
         }
         agent = {"agent_class": "uni_agent_hook.Agent", "step_limit": self.config.max_steps or 0, "cost_limit": 0}
         settings = {
@@ -108,23 +111,22 @@ class MiniSweAgent(CliAgent[MiniConfig]):
             case {"role": "api_error", "status": status, "content": content}:
                 return self.api_failure(content, status)
             case {"role": "exit", "extra": {"exit_status": "RepeatedFormatError"}}:
-                if self._finish_reason in ABORTED:
+                if self._last_ending in (Ending.BROKEN, Ending.FILTERED):
                     return Fault(Kind.MODEL_SERVER, f"the endpoint gave up on {self.program}'s last reply")
-                return Stop.MAX_TOKENS if self._finish_reason == "length" else Stop.FINISHED
+                stops = {Ending.CUT_OFF: Stop.MAX_TOKENS, Ending.CONTEXT_FULL: Stop.CONTEXT}
+                return stops.get(self._last_ending, Stop.FINISHED)
             case {"role": "exit", "extra": {"exit_status": status}}:
                 return ENDINGS.get(status)
         return None
 
     def _add_reply(self, response: dict[str, Any]) -> None:
-        choice, usage = response["choices"][0], response.get("usage") or {}
-        message, as_sent = choice["message"], choice.get("provider_specific_fields") or {}
-        reasons = as_sent.get("native_finish_reason"), choice.get("finish_reason")  # LiteLLM turns "abort" into "stop"
-        self._finish_reason = reasons[0] if reasons[0] in ABORTED else reasons[1]
-        self.transcript.say(message.get("content"))
-        self.transcript.think(message.get("reasoning_content"))
-        for call in message.get("tool_calls") or ():
-            self.transcript.call(call["id"], call["function"]["name"], call["function"]["arguments"])
-        self.transcript.count(usage.get("prompt_tokens"), usage.get("completion_tokens"))
+        reply = DIALECTS["chat"].read(response)
+        self._last_ending = ending_of(reply, complete=True)
+        self.transcript.say(reply.text)
+        self.transcript.think(reply.reasoning)
+        for call in reply.calls:
+            self.transcript.call(call.id, call.name, call.arguments)
+        self.transcript.count(reply.usage.prompt_tokens, reply.usage.completion_tokens, reply.usage.cached_tokens)
         self.transcript.end()
 
 

@@ -18,7 +18,7 @@ Changes = list[tuple[str, int, bytes]]  # a path in the attempt's folder, an off
 
 
 def _is_log(name: str) -> bool:
-    return name.endswith(".log")
+    return name.endswith((".log", ".jsonl"))
 
 
 class Mirror:

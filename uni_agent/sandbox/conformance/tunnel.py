@@ -26,12 +26,14 @@ CLIENT = r"""ask() (
 @contextlib.asynccontextmanager
 async def _endpoint(seen: list[tuple[str, str]], go_on: asyncio.Event) -> AsyncIterator[ModelLink]:
     async def reply(request: web.BaseRequest) -> web.StreamResponse:
+        if request.method == "GET":
+            return web.Response(status=404)
         seen.append((request.path, request.headers.get("Authorization", "")))
         response = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
         await response.prepare(request)
-        await response.write(b'data: {"part": "first"}\n\n')
+        await response.write(b'data: {"choices": [{"delta": {"content": "first"}}]}\n\n')
         await go_on.wait()
-        await response.write(b'data: {"part": "last"}\n\ndata: [DONE]\n\n')
+        await response.write(b'data: {"choices": [{"delta": {"content": "last"}, "finish_reason": "stop"}]}\n\n')
         return response
 
     server, pool = web.ServerRunner(web.Server(reply), access_log=None), ModelPool()

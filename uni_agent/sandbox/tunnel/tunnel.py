@@ -13,13 +13,14 @@ from aiohttp import web
 
 from uni_agent.errors import Fault, Kind, Wrecked
 from uni_agent.model import ModelLink
+from uni_agent.model.relay import Relay
 from uni_agent.sandbox import kits
 from uni_agent.sandbox.channel import Channel
 from uni_agent.sandbox.packages import python_kit
 from uni_agent.sandbox.quoting import quote
 from uni_agent.sandbox.sandbox import SPAWN_TIMEOUT, Sandbox
 from uni_agent.sandbox.tunnel.mux import Mux
-from uni_agent.sandbox.tunnel.relay import Relay
+from uni_agent.timeouts import Timeout
 
 T = TypeVar("T")
 
@@ -123,7 +124,7 @@ class Tunnel:
         )
         mux = Mux(self._channel.stream, self._server)
         try:
-            async with asyncio.timeout(SPAWN_TIMEOUT):
+            async with Timeout(SPAWN_TIMEOUT):
                 port = await mux.ready()
         except TimeoutError:
             return None

@@ -8,6 +8,8 @@ import uni_agent
 from tests.support.runs import SUBMIT, Workspace, replay
 from uni_agent.scripted import Call, ScriptedModel, Turn
 
+STREAMED = {"stream": True, "stream_options": {"include_usage": True}}
+
 
 @pytest.fixture
 def react(tmp_path):
@@ -33,7 +35,7 @@ def test_the_conversation_on_the_wire(react):
     assert record["prompt_tokens"] > record["completion_tokens"] > 0
     body = requests[1].body
     settings = {key: value for key, value in body.items() if key not in ("messages", "tools")}
-    assert settings == {"model": "m", "temperature": 0, "top_k": 5, "max_tokens": 99, "seed": 1}
+    assert settings == {"model": "m", "temperature": 0, "top_k": 5, "max_tokens": 99, "seed": 1} | STREAMED
     assert requests[1].headers["Authorization"] == "Bearer k"
     assert requests[1].tools == ["str_replace_editor", "shell", "submit"]
     assert body["tools"][0]["function"]["parameters"]["properties"]["insert_line"]["type"] == "integer"
@@ -58,7 +60,8 @@ def test_a_malformed_call_is_an_observation(react, arguments):
     [
         ({"max_steps": 3}, Turn(shell="true"), "max_steps", 3),
         ({"model": {"max_total_tokens": 3000}}, Turn(shell="seq 3000"), "max_tokens", 2),
-        ({}, Turn(content="I was sayi", cut_off=True), "max_tokens", 2),
+        ({"model": {"max_tokens_per_turn": 99}}, Turn(content="I was sayi", cut_off=True), "max_tokens", 5),
+        ({"max_steps": 7}, Turn(content="I was sayi", cut_off=True), "max_tokens", 7),
         ({}, Turn(status=400, content="This model's maximum context length is 9 tokens"), "context_overflow", 1),
         ({"action_timeout": 0.5, "timeout_budget": 1}, Turn(shell="sleep 99"), "timeout_budget", 3),
     ],

@@ -9,21 +9,22 @@ import pytest
 from tests.support.cluster import offline
 from tests.support.parts import program
 from uni_agent.errors import Fault, Kind
-from uni_agent.model import Endpoint, ModelConfig, ModelLink, ModelPool, Refused, client, gate
+from uni_agent.model import Endpoint, ModelConfig, ModelLink, ModelPool, Refused, gate
+from uni_agent.model import pool as pools
 from uni_agent.scripted import ScriptedModel, Turn
 
 
-async def ask(pool, url, **config):
-    link = ModelLink(pool, Endpoint(url), ModelConfig(**config))
-    return await link.post("chat/completions", b'{"messages": []}', client.read_body)
+async def ask(pool, url, direct=False, **config):
+    link = ModelLink(pool, Endpoint(url, direct=direct), ModelConfig(**config))
+    return await link.post("chat/completions", b'{"messages": []}', lambda answer: answer.read())
 
 
 async def ask_once(handler):
-    """One request to a bare server."""
+    """One request to a bare server, which is taken for a gateway and so is asked nothing else."""
     async with await asyncio.start_server(handler, "127.0.0.1") as server:
         pool = ModelPool()
         try:
-            await ask(pool, f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}", max_retries=0)
+            await ask(pool, f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}", direct=True, max_retries=0)
         finally:
             await pool.close()
 
@@ -31,7 +32,7 @@ async def ask_once(handler):
 async def test_a_refusal_that_comes_in_pieces_is_read_whole():
     async def refuse(reader, writer):
         with contextlib.closing(writer):
-            await reader.readuntil(b"[]}")
+            await reader.readuntil(b"[]")
             writer.write(b"HTTP/1.1 400 Bad\r\nContent-Length: 22\r\n\r\nthe prompt ")
             await asyncio.sleep(0.1)
             writer.write(b"is too long")
@@ -43,10 +44,10 @@ async def test_a_refusal_that_comes_in_pieces_is_read_whole():
 
 @pytest.mark.slow
 def test_a_host_that_vanishes_is_a_fault_and_not_a_slow_model(monkeypatch):
-    monkeypatch.setattr(client, "PROBES", {"TCP_KEEPIDLE": 1, "TCP_KEEPINTVL": 1, "TCP_USER_TIMEOUT": 2000})
+    monkeypatch.setattr(pools, "PROBES", {"TCP_KEEPIDLE": 1, "TCP_KEEPINTVL": 1, "TCP_USER_TIMEOUT": 2000})
 
     async def vanish(reader, writer):
-        await reader.readuntil(b"[]}")
+        await reader.readuntil(b"[]")
         await asyncio.sleep(0.3)  # the request is acknowledged, so only a probe can tell
         subprocess.run([program("ip"), "link", "set", "lo", "down"], check=True)
         writer.close()
