@@ -5,7 +5,7 @@ import json
 import re
 import shutil
 import urllib.request
-from urllib.parse import quote, urlsplit
+from urllib.parse import quote, urljoin
 
 import pytest
 
@@ -91,22 +91,22 @@ def test_results_and_journals_are_compared(shell, sides):
 def test_the_viewer_serves_every_rollout_and_file(shell):
     with shell.start("-m", "uni_agent", "view", "--port", 0) as viewer:
         try:
-            link = urlsplit(re.search(r"http://\S+", viewer.stdout.readline())[0])
+            link = re.search(r"http://\S+", viewer.stdout.readline())[0]
 
             def get(path):
-                with urllib.request.urlopen(link._replace(path=quote(path), fragment="").geturl()) as answer:
+                with urllib.request.urlopen(urljoin(link, quote(path))) as answer:
                     return answer.read()
 
-            assert sorted(run["run_id"] for run in json.loads(get("/api/runs"))["runs"]) == sorted(RUNS)
+            assert sorted(run["run_id"] for run in json.loads(get("api/runs"))["runs"]) == sorted(RUNS)
             for run_id in RUNS:
                 rollouts = shell.read(f"results/{run_id}.json")["rollouts"]
-                assert len(json.loads(get(f"/api/run/{run_id}"))["rows"]) == len(rollouts)
+                assert len(json.loads(get(f"api/run/{run_id}"))["rows"]) == len(rollouts)
                 for rollout in rollouts:
-                    page = json.loads(get(f"/api/rollout/{run_id}/{rollout['log_id']}"))
+                    page = json.loads(get(f"api/rollout/{run_id}/{rollout['log_id']}"))
                     assert_holds(page["record"], rollout)
                     for path in (STORED / "logs" / rollout["log_id"]).glob("*"):
                         assert path.name in page["files"]
-                        assert get(f"/files/{rollout['log_id']}/{path.name}") == path.read_bytes()
+                        assert get(f"files/{rollout['log_id']}/{path.name}") == path.read_bytes()
         finally:
             viewer.terminate()
 

@@ -29,9 +29,9 @@ def viewer(logs):
 
 @pytest.fixture
 def get(viewer):
-    def request(path, method="GET", **headers):
+    def request(path, method="GET", prefix=f"/{viewer.token}", **headers):
         connection = http.client.HTTPConnection(*viewer.server_address, timeout=60)
-        connection.request(method, path, headers=headers)
+        connection.request(method, prefix + path, headers=headers)
         response = connection.getresponse()
         response.text = response.read().decode()
         response.json = json.loads(response.text) if response.headers["Content-Type"] == "application/json" else None
@@ -39,6 +39,15 @@ def get(viewer):
         return response
 
     return request
+
+
+@pytest.mark.parametrize("path", ["/", "/static/app.js", "/api/runs", "/api/run/r", "/files/r@a.0/task.log"])
+def test_nothing_is_served_without_the_token_of_the_printed_link(viewer, logs, get, path):
+    assert get(path).status == 200
+    with Viewer(logs) as another:
+        for prefix in ("", "/", f"/{viewer.token[:-1]}", f"/{another.token}", "/%C3%A9"):
+            refused = get(path, prefix=prefix)
+            assert (refused.status, viewer.token in refused.text) == (401, False)
 
 
 def test_it_listens_on_loopback_and_only_reads(viewer, get):

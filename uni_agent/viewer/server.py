@@ -1,10 +1,15 @@
-"""The viewer's HTTP server. It listens on loopback, only reads, and serves no file of a run as anything but text."""
+"""The viewer's HTTP server. It listens on loopback, only reads, and serves a run's files only as plain text.
+
+Every address starts with a random token. It is part of the path and not a cookie, because a browser sends a cookie to
+every port of a host, and so also to the servers of the machine's other users.
+"""
 
 from __future__ import annotations
 
 import contextlib
 import os
 import re
+import secrets
 import socketserver
 from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler
@@ -43,7 +48,8 @@ class Viewer(socketserver.ThreadingTCPServer):
     def __init__(self, log_dir: Path, port: int = 0) -> None:
         self.logs = Logs(log_dir)
         super().__init__(("127.0.0.1", port), _Handler)
-        self.url = f"http://127.0.0.1:{self.server_address[1]}"
+        self.token = secrets.token_hex(16)
+        self.url = f"http://127.0.0.1:{self.server_address[1]}/{self.token}"
 
 
 class _Handler(BaseHTTPRequestHandler):
@@ -64,8 +70,12 @@ class _Handler(BaseHTTPRequestHandler):
             self._refuse(HTTPStatus.FORBIDDEN, "Open the viewer as localhost or 127.0.0.1.")
             return
         path, _, query = self.path.partition("?")
+        token, slash, path = path.removeprefix("/").partition("/")
+        if not (slash and secrets.compare_digest(token.encode(), self.server.token.encode())):
+            self._refuse(HTTPStatus.UNAUTHORIZED, "Open the whole link that `uni-agent view` printed.")
+            return
         try:
-            self._route([unquote(part) for part in path.split("/")[1:]], dict(parse_qsl(query)))
+            self._route([unquote(part) for part in path.split("/")], dict(parse_qsl(query)))
         except BadInput as error:
             self._refuse(HTTPStatus.NOT_FOUND, str(error))
 
