@@ -56,6 +56,21 @@ def replacing(path: Path, *, sync: bool = True) -> Iterator[BinaryIO]:
         draft.unlink(missing_ok=True)
 
 
+def replace_tail(fd: int, offset: int, data: bytes) -> None:
+    """Make `data` the content of a file from `offset` on. If that fails, as on a full disk, the old content is back."""
+    old = os.pread(fd, max(0, os.fstat(fd).st_size - offset), offset)
+    try:
+        written = 0
+        while written < len(data):
+            written += os.pwrite(fd, data[written:], offset + written)
+    except OSError:
+        os.ftruncate(fd, offset + len(old))
+        os.pwrite(fd, old, offset)  # this needs no new space
+        raise
+    if len(data) < len(old):
+        os.ftruncate(fd, offset + len(data))
+
+
 def sha256_of(file: BinaryIO) -> str:
     file.seek(0)
     return hashlib.file_digest(cast(io.BufferedReader, file), "sha256").hexdigest()

@@ -42,7 +42,7 @@ class Launch:
         check_not_left_behind(options.log_folder, options.run_id)
         run = self._catch_up(Run(options.run_id))
         service = job.service(salt := run.salt, self._consume)
-        with job.plan(service) as plan, self._claim():
+        with job.plan(service) as plan, self._claim() as claim:
             self._check_result_path()
             about = job.about(plan)
             self._catch_up(run).salt = salt  # another launch may have come and gone before the claim
@@ -68,7 +68,7 @@ class Launch:
                         service.publish(Planned(batch.total, batch.earlier.copy()))
                         await batch.run(submit)
                 finally:
-                    result = self._finish(journal, batch.stopped)
+                    result = self._finish(journal, (claim and claim.why_lost()) or batch.stopped)
         return result
 
     def _consume(self, event: Event) -> None:
@@ -84,23 +84,24 @@ class Launch:
         return read_run(log_dir, run.run_id, run) if log_dir and there else run
 
     @contextlib.contextmanager
-    def _claim(self) -> Iterator[None]:
+    def _claim(self) -> Iterator[Claim | None]:
         log_dir, loop = self._options.log_folder, asyncio.get_running_loop()
         with contextlib.ExitStack() as stack:
+            claim = None
             if log_dir:
                 try:
                     log_dir.mkdir(parents=True, exist_ok=True)
-                    claim = Claim(log_dir, self._options.run_id, lambda: loop.call_soon_threadsafe(self._lose_claim))
+                    claim = Claim(log_dir, self._options.run_id, lambda why: loop.call_soon_threadsafe(self._stop, why))
                     stack.enter_context(claim)
                 except OSError as error:
                     raise BadInput(
                         f"--log-dir {log_dir}: {error.strerror}. Give a folder that you can write."
                     ) from None
-            yield
+            yield claim
 
-    def _lose_claim(self) -> None:
+    def _stop(self, reason: str) -> None:
         if self._batch:
-            self._batch.stop("another driver has taken over this run")
+            self._batch.stop(reason)
 
     def _check_result_path(self) -> None:
         """Find out now, not after hours."""

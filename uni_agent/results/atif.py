@@ -8,6 +8,8 @@ from typing import Any
 
 import orjson
 
+from uni_agent.files import replace_tail
+
 SCHEMA_VERSION = "ATIF-v1.8"
 
 
@@ -15,11 +17,11 @@ class TrajectoryFile:
     """Each write goes over the closing brackets of the one before, and brings new ones."""
 
     def __init__(self, path: Path, session_id: str) -> None:
-        self._fd = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o644)
+        self._fd = os.open(path, os.O_RDWR | os.O_CREAT | os.O_TRUNC, 0o644)
         self._unwritten = orjson.dumps({"schema_version": SCHEMA_VERSION, "session_id": session_id})[:-1]
         self._unwritten += b',"steps":[\n'
         self._offset = 0
-        self._size = 0
+        self._path = path
         self._close_step = b""
         self.steps = 0
 
@@ -38,16 +40,13 @@ class TrajectoryFile:
     def flush(self, summary: dict[str, Any]) -> None:
         """`summary` has the keys that follow `steps`."""
         data = b"%b%b\n],%b\n" % (self._unwritten, self._close_step, orjson.dumps(summary)[1:])
-        written = 0
-        while written < len(data):
-            written += os.pwrite(self._fd, data[written:], self._offset + written)
-        end = self._offset + len(data)
-        if end < self._size:
-            os.ftruncate(self._fd, end)
-        self._offset, self._size, self._unwritten = self._offset + len(self._unwritten), end, b""
+        replace_tail(self._fd, self._offset, data)
+        self._offset, self._unwritten = self._offset + len(self._unwritten), b""
 
     def close(self) -> None:
         os.close(self._fd)
+        if not self._offset:  # the disk was full from the start, and an empty file is not JSON
+            self._path.unlink(missing_ok=True)
 
 
 def text_of(content: Any) -> str:

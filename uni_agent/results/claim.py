@@ -1,4 +1,4 @@
-"""A driver's claim on a run.
+"""The lock that lets only one driver work on a run.
 
 On one machine a file lock decides, and ends with its process. A network file system may not share locks, so the
 file also names its holder, who touches it every few seconds; another machine's claim counts until it expires.
@@ -17,16 +17,18 @@ from pathlib import Path
 from typing import Self
 
 from uni_agent.errors import BadInput
+from uni_agent.results import layout
 
 EXPIRY = 60
 HEARTBEAT = 5
 
 
 class Claim:
-    def __init__(self, log_dir: Path, run_id: str, on_lost: Callable[[], object] = lambda: None) -> None:
+    def __init__(self, log_dir: Path, run_id: str, on_lost: Callable[[str], object] = lambda cause: None) -> None:
         self._path = log_dir / f"{run_id}.lock"
+        self._log_dir = log_dir
         self._run_id = run_id
-        self._on_lost = on_lost  # called on another thread
+        self._on_lost = on_lost  # called on another thread, with what `why_lost` says
         self._holder = f"{socket.gethostname()} {os.getpid()}\n"
         self._released = threading.Event()
         self._fd = -1
@@ -51,7 +53,7 @@ class Claim:
     def __exit__(self, *exc_info: object) -> None:
         self._released.set()
         with contextlib.suppress(OSError):
-            if self._is_ours():
+            if not self.why_lost():
                 self._path.unlink()
         os.close(self._fd)
 
@@ -61,18 +63,24 @@ class Claim:
         except FileNotFoundError:
             return False
 
-    def _is_ours(self) -> bool:
+    def why_lost(self) -> str | None:
+        """Why this driver no longer holds the run, or None if it does."""
         try:
-            return self._path.read_text(errors="replace") == self._holder
-        except FileNotFoundError:
-            return False
+            ours = self._path.read_text(errors="replace") == self._holder
+        except (FileNotFoundError, NotADirectoryError):
+            if (self._log_dir / f"{self._run_id}{layout.JOURNAL_SUFFIX}").exists():
+                return f"the run's lock file {self._path} was deleted, so another driver may have taken over"
+            return f"the log folder {self._log_dir} was deleted, moved or emptied, and the run's journal with it"
+        except OSError:  # while a file server is away, no one else can take the claim either
+            return None
+        return None if ours else "another driver has taken over this run"
 
     def _keep(self) -> None:
         while not self._released.wait(HEARTBEAT):
-            with contextlib.suppress(OSError):  # a file server that is away takes no one else's claim either
-                if not self._is_ours() and not self._released.is_set():
-                    self._on_lost()
-                    return
+            if (cause := self.why_lost()) and not self._released.is_set():
+                self._on_lost(cause)
+                return
+            with contextlib.suppress(OSError):
                 os.utime(self._path)
 
 

@@ -102,15 +102,20 @@ class Journal:
         self._torn = self._fd is not None and os.fstat(self._fd).st_size > run.read_up_to
 
     def append(self, entry: dict[str, Any]) -> None:
-        """Raises OSError on a full disk. The entry then counts in memory, and the file stays readable."""
+        """Raises OSError on a full disk. The entry then counts in memory, and the file is as it was."""
         self.run.apply(entry)
         if self._fd is None:
             return
         # "#" makes sure that a torn line stays unreadable, also one that lacks only its newline.
         line = memoryview((b"#\n" if self._torn else b"") + orjson.dumps(entry, option=orjson.OPT_APPEND_NEWLINE))
-        self._torn = True
-        while line:
-            line = line[os.write(self._fd, line) :]
+        size, was_torn, self._torn = os.fstat(self._fd).st_size, self._torn, True
+        try:
+            while line:
+                line = line[os.write(self._fd, line) :]
+        except OSError:
+            os.ftruncate(self._fd, size)
+            self._torn = was_torn
+            raise
         self._torn = False
 
     def sync(self) -> None:

@@ -13,6 +13,7 @@ from typing import Any
 
 import orjson
 
+from uni_agent.files import replacing
 from uni_agent.results import layout
 from uni_agent.results.atif import TrajectoryFile, text_of
 from uni_agent.results.conversation import ConversationLog
@@ -145,7 +146,9 @@ class Recorder:
 
     def save(self, name: str, data: bytes) -> None:
         if self.folder:
-            (self.folder / name).write_bytes(data)
+            self.folder.mkdir(parents=True, exist_ok=True)  # if it was deleted, the run's claim reports that
+            with replacing(self.folder / name, sync=False) as file:
+                file.write(data)
 
     def close(self) -> None:
         if self._trajectory:

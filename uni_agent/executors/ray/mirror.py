@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import contextlib
-import os
 import shutil
 import tempfile
 import time
 from pathlib import Path
 
+from uni_agent.files import replace_tail, replacing
 from uni_agent.results import layout
 
 LIVE_RATE = 50_000  # bytes a second for each file, so that a flood of output does not reach the driver all at once
@@ -59,10 +59,7 @@ def apply(folder: Path, changes: Changes) -> None:
                 file.write(data)
         elif start:
             with contextlib.suppress(FileNotFoundError), path.open("r+b") as file:
-                file.seek(start)
-                file.write(data)
-                file.truncate()
+                replace_tail(file.fileno(), start, data)
         else:
-            draft = path.with_name(f".{path.name}.part")
-            draft.write_bytes(data)
-            os.replace(draft, path)
+            with replacing(path, sync=False) as draft:
+                draft.write(data)
