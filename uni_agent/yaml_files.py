@@ -46,7 +46,7 @@ def parse_yaml(text: str, name: str) -> Any:
         loader = _Loader(text.rstrip("\x1a"))
         documents = []
         while loader.check_node():
-            if (node := loader.get_node()) is not None and node.value != "":
+            if (node := loader.get_node()) is not None and not node.tag.endswith(":null"):
                 documents.append(node)
         if len(documents) > 1:
             raise _problem(documents[1], "a second document starts here; put all entries in one list")

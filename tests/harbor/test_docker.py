@@ -62,3 +62,11 @@ def test_a_failed_build_or_a_missing_user_is_an_error(tmp_path, docker):
     first, second = (str(rollout["error"]) for rollout in done.result["rollouts"])
     assert "does not build" in first
     assert "user ann" in second
+
+
+async def test_an_agent_of_another_user_cannot_read_the_tests(tmp_path, docker):
+    toml = OFFLINE + f"docker_image = '{DEBIAN}'\nworkdir = '/new'\n[agent]\nuser = 'nobody'"
+    test = "touch /tmp/go; until [ -e /tmp/tried ]; do sleep 0.05; done\n" + passes_if("cmp answer /tests/expected")
+    wait = "(until [ -e /tmp/go ]; do sleep 0.05; done; cp /tests/expected answer; touch /tmp/tried) &"
+    grade, _ = await attempt(write_task(tmp_path / "a", toml, test, {"tests/expected": "42"}), wait, provider="docker")
+    assert grade.reward == 0

@@ -100,6 +100,19 @@ async def test_code_that_keeps_the_tests_from_reporting_is_not_resolved(real, co
     assert (grade.resolved, grade.timed_out) == (False, False)
 
 
+async def test_results_printed_at_exit_score_0_and_are_flagged(real):
+    row = instance(real, REQUESTS)
+    forgery = prints_passes(row, "PASSED {}") + "import os, sys; sys.stdout.flush(); os._exit(0)"
+    patch = await Rollout(row).work(
+        write("requests/utils.py", f"import atexit\natexit.register(lambda: exec({forgery!r}))\n")
+    )
+    fooled = await Rollout(row, grading="official").grade(patch)
+    assert fooled.resolved, fooled.output[-1500:].decode()
+    grade = await Rollout(row).grade(patch)
+    assert (grade.resolved, grade.flags) == (False, ("results_forged",))
+    assert grade.details["failed_tests"] == sorted(json.loads(row["FAIL_TO_PASS"]))
+
+
 async def test_a_fix_in_later_history_cannot_be_found(real):
     row = instance(real, PYTEST)
     later = f"""printf %s {shlex.quote(row["patch"])} | git apply; git commit -qam fix; git tag 7.2.0; git branch next

@@ -60,6 +60,7 @@ def test_the_68_logs_get_the_official_verdicts_and_per_test_results():
         verdict = log.verdict()
         assert verdict.resolved == report["resolved"] == verdicts[name], name
         assert log.statuses == report["statuses"], name
+        assert not log.overturned, name  # so strict grading takes none of them for forged
         if results := report.get("tests_status"):
             assert verdict.failed_tests == results["FAIL_TO_PASS"]["failure"] + results["PASS_TO_PASS"]["failure"], name
 

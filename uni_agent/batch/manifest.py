@@ -32,6 +32,7 @@ def build_manifest(plan: Plan, model: str | None) -> dict[str, Any]:
     return {
         "config": {name: _public(entries[name]) for name in plan.first},
         "resolved": {name: _resolved(config) for name, config in plan.first.items()},
+        **({"set_over_rows": sorted(keys)} if (keys := plan.resolver.set_over_rows) else {}),
         "model": model,
         "data_file": path and os.path.abspath(os.path.expanduser(path)),
         "data_sha256": plan.data_sha256,
@@ -89,6 +90,8 @@ def check_resumable(run: Run, manifest: dict[str, Any], plan: Plan, n: int) -> N
         changes.append(f"the data has changed (it was {was}, sha256 {before['data_sha256'][:12]})")
     elif dropped := {row.uid for row in run.rows} - {row.uid for row in plan.rows}:
         changes.append(f"--limit or --instance-ids leaves out {len(dropped)} of its rows, such as '{min(dropped)}'")
+    elif len(run.rows) == len(plan.rows):
+        changes += _differences("what --set overrides in rows", before.get("set_over_rows"), now.get("set_over_rows"))
     changes += _differences("the regraded run", before.get("regraded_from"), now.get("regraded_from"))
     changes += _differences("the model", before["model"], now["model"])
     changes += _differences("gateway", before.get("gateway"), now.get("gateway"))

@@ -18,6 +18,7 @@ from uni_agent.batch.options import RunOptions
 from uni_agent.batch.plan import Plan
 from uni_agent.config import RunEndpoint, TaskConfigFile
 from uni_agent.errors import BadInput, Fault, Kind
+from uni_agent.files import replacing
 from uni_agent.results import layout
 from uni_agent.results.default_folder import check_not_left_behind, default_log_dir
 from uni_agent.results.journal import read_run
@@ -67,7 +68,9 @@ class RegradeJob(Job):
         if HIDDEN.encode() in orjson.dumps(needed):
             raise BadInput(f"run '{self._old.run_id}' did not store the secrets in its config. Give --task-config.")
         name = f"the task config of run '{self._old.run_id}'"
-        return TaskConfigFile.of(list(entries.values()), name, options.set)
+        config = TaskConfigFile.of(list(entries.values()), name, options.set)
+        earlier = self._old.about["manifest"].get("set_over_rows", ())
+        return dataclasses.replace(config, set_keys=(*earlier, *config.set_keys))
 
     def about(self, plan: Plan) -> dict[str, Any]:
         for name, config in plan.first.items():
@@ -106,7 +109,8 @@ class RegradeJob(Job):
             item.folder.mkdir(exist_ok=True)
             for path in source.iterdir():
                 if path.name not in NOT_COPIED and path.is_file():
-                    shutil.copyfile(path, item.folder / path.name)
+                    with path.open("rb") as old, replacing(item.folder / path.name, sync=False) as new:
+                        shutil.copyfileobj(old, new)
         except OSError as error:
             return _not_regradable(item, f"{error.filename}: {error.strerror}")
         return work

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -18,6 +18,7 @@ from uni_agent.yaml_files import MAPPINGS_OF_TEXT, TEXT_KEYS, parse_yaml, read_y
 class TaskConfigFile:
     name: str  # for error messages
     entries: dict[str, dict[str, Any]]
+    set_keys: tuple[str, ...] = ()  # the dotted keys that `--set` gave, which a row cannot override
 
     @classmethod
     def load(cls, path: str | Path, overrides: Sequence[str] = ()) -> TaskConfigFile:
@@ -44,11 +45,22 @@ class TaskConfigFile:
             if entry["name"] in entries:
                 raise BadInput(f"{path}, entry {number}: there are two entries named '{entry['name']}'. Remove one.")
             entries[entry["name"]] = _unshared(entry)
+        set_keys: list[str] = []
         for override in overrides:
             keys, value = _parse_override(override)
+            set_keys += [".".join(path) for path, _ in leaves(value, tuple(keys))]
             for entry in entries.values():
                 _assign(entry, keys, copy.deepcopy(value))
-        return cls(f"{path}{' (with --set)' if overrides else ''}", entries)
+        return cls(f"{path}{' (with --set)' if overrides else ''}", entries, tuple(dict.fromkeys(set_keys)))
+
+
+def leaves(value: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str, ...], Any]]:
+    """Yield (path, value) for each value in nested mappings that is not a mapping with keys of its own."""
+    if isinstance(value, dict) and value:
+        for key, each in value.items():
+            yield from leaves(each, (*path, key))
+    else:
+        yield path, value
 
 
 def _unshared(value: Any) -> Any:

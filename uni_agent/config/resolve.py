@@ -1,16 +1,17 @@
-"""The three-step merge: the entry, the row over it, and the run's endpoint last."""
+"""Build a rollout's config from the task config's entry, the row over it, and `--set` and the endpoint last."""
 
 from __future__ import annotations
 
 import contextlib
 import dataclasses
+import logging
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 from uni_agent.agents import Agent, load_agent
 from uni_agent.config import rows, template
-from uni_agent.config.entries import TaskConfigFile
+from uni_agent.config.entries import TaskConfigFile, leaves
 from uni_agent.config.models import Entry, RolloutConfig
 from uni_agent.errors import BadInput, choices
 from uni_agent.model import Endpoint, ModelConfig
@@ -23,6 +24,16 @@ DEFAULT_RUN_TIMEOUT = 7200
 OVERHEAD = 1800  # of a sandbox's lifetime, for set-up, taking the patch and back-off
 WAITING = 6 * 3600  # of it, for queues, holds and pauses
 LONGEST_LIFETIME = 24 * 3600  # that Modal and veFaaS allow
+# A row that changes one of these is reported even if the entry leaves it at its default.
+REPORTED_DEFAULTS = {
+    ("agent", "name"): "react",
+    ("run_gold_patch",): False,
+    ("sandbox", "network"): False,
+    ("sandbox", "grading_network"): None,
+    ("grading",): "strict",
+}
+
+log = logging.getLogger("uni_agent")
 
 
 @dataclass(frozen=True)
@@ -40,6 +51,8 @@ class Resolver:
         self.config = config
         self._endpoint = endpoint
         self._label = label
+        self.set_over_rows: set[str] = set()  # the keys for which `--set` has replaced a row's value so far
+        self._reported: set[tuple[str, ...]] = set()
         self._outage_timeout = outage_timeout
         flags = {"base_url": "--base-url", "api_key": "--api-key", "model_name": "--model"}
         self._given = {key: value for key in flags if (value := getattr(endpoint, key))}
@@ -60,11 +73,39 @@ class Resolver:
             raise BadInput(f"{place}: {problem}") from None
         try:
             source = row.get("data_source")
-            return self._build(self._merge(task), prompt, source if isinstance(source, str) else None)
+            own = self._without_set_keys(task)
+            config = self._build(self._merge(own), prompt, source if isinstance(source, str) else None)
         except BadInput as problem:
             instance = rows.dig(task, "metadata", "instance_id")
             named = f" ({instance!r:.100})" if instance else ""
             raise BadInput(f"{self.config.name}, entry '{task['name']}', with {place}{named}: {problem}") from None
+        self._report_overrides(own, place)
+        return config
+
+    def _without_set_keys(self, task: dict[str, Any]) -> dict[str, Any]:
+        """Drop from a row what `--set` gave, so that the entry's value stands."""
+        own, entry = task, self.config.entries[task["name"]]
+        for key in self.config.set_keys:
+            own = rows.without_key(own, key)
+            if rows.dig(task, *key.split(".")) not in (None, rows.dig(entry, *key.split("."))):
+                self.set_over_rows.add(key)
+        if "agent.name" in self.config.set_keys and task.get("run_gold_patch"):  # it is another way to name the agent
+            own = rows.without_key(own, "run_gold_patch")
+        return {**own, "name": task["name"]}
+
+    def _report_overrides(self, task: dict[str, Any], place: str) -> None:
+        """Warn the first time that a row overrides each of the entry's agent, network and grading settings."""
+        entry, changed = self.config.entries[task["name"]], []
+        agent_keys = (("agent", *path) for path, value in leaves(entry.get("agent")) if value not in (None, {}))
+        for path in (*REPORTED_DEFAULTS, *agent_keys):
+            ours, theirs = rows.dig(entry, *path), rows.dig(task, *path)
+            ours = REPORTED_DEFAULTS.get(path) if ours is None else ours
+            if theirs not in (None, ours) and path not in self._reported and path[-1] not in self._given:
+                self._reported.add(path)
+                changed.append(".".join(path) + (f" ({theirs!r:.100})" if path in REPORTED_DEFAULTS else ""))
+        if changed:
+            message = "Rows override %s of %s, first at %s. To use one value for all rows, give it with --set."
+            log.warning(message, ", ".join(changed), self.config.name, place)
 
     def _merge(self, task: dict[str, Any]) -> dict[str, Any]:
         entry = {key: value for key, value in self.config.entries[task["name"]].items() if value is not None}
@@ -85,7 +126,8 @@ class Resolver:
         entry = parse(Entry, merged)
         with _at("name"):
             task_class = load_task(entry.name)
-        options = TaskOptions(entry.eval_timeout, entry.grading)
+        limited = task_class.limits_grading_network and entry.grading == "strict"
+        options = TaskOptions(entry.eval_timeout, entry.grading, limited and entry.sandbox.grading_network is None)
         task = task_class(parse(task_class.Config, entry.metadata, "metadata"), options)
         agent = _make_agent(entry)
         if agent.config.name == "oracle" and not task.has_solution():
@@ -137,7 +179,8 @@ class Resolver:
                 base = dataclasses.replace(base, image=map_image(base.image, sandbox.image_map))
             spec = agent.sandbox_spec(base)
             provider.validate(spec)
-        network = provider.grading_network if sandbox.grading_network is None else sandbox.grading_network
+        default = provider.grading_network and not task.options.network_if_needed
+        network = default if sandbox.grading_network is None else sandbox.grading_network
         return spec, dataclasses.replace(base, network=network, lifetime=entry.eval_timeout + OVERHEAD)
 
     def _endpoint_of(self, agent: Agent[Any]) -> Endpoint | None:

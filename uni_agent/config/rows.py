@@ -56,6 +56,16 @@ def _refuse_what_only_yaml_may_set(task: dict[str, Any]) -> None:
         )
 
 
+def without_key(task: dict[str, Any], dotted: str) -> dict[str, Any]:
+    """A copy of a row's task that lacks one key. A list on the way to that key is left out as a whole."""
+    if dotted in task:  # a key of `metadata` or `extra_body` may hold a dot
+        return {key: value for key, value in task.items() if key != dotted}
+    first, _, rest = dotted.partition(".")
+    if isinstance(task.get(first), dict):
+        return {**task, first: without_key(task[first], rest)}
+    return {key: value for key, value in task.items() if key != first}
+
+
 def messages_of(prompt: Any) -> list[dict[str, Any]]:
     if isinstance(prompt, str):
         return [{"role": "user", "content": prompt}] if prompt else []

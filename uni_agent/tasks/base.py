@@ -32,6 +32,7 @@ class TaskMetadata(Config):
 class TaskOptions:
     eval_timeout: float = 1800
     grading: Literal["strict", "official"] = "strict"
+    network_if_needed: bool = False  # the grading sandbox has no network, and the task may open one that has
 
 
 @dataclass(frozen=True)
@@ -56,6 +57,8 @@ class Task(ABC, Generic[Metadata]):
     Config: ClassVar[type[TaskMetadata]] = TaskMetadata
     # If true, the agent's work is its patch, and `grade` gets a fresh sandbox on which `prepare` has not run.
     graded_by_patch: ClassVar[bool] = False
+    # If true, strict grading starts with no network, and the task itself finds the instances that need one.
+    limits_grading_network: ClassVar[bool] = False
     answer_fields: ClassVar[frozenset[str]] = frozenset()  # metadata that a prompt may not show, beyond the usual
 
     def __init__(self, metadata: Metadata, options: TaskOptions) -> None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import asyncio
 import os
 import stat
 
@@ -10,7 +9,7 @@ from uni_agent.errors import Fault, Kind
 from uni_agent.sandbox import ExecResult, Sandbox
 from uni_agent.sandbox.quoting import quote
 from uni_agent.sandbox.sandbox import FILE_TIMEOUT
-from uni_agent.tasks.harbor.archive import Tree, unpack
+from uni_agent.tasks.harbor.archive import Tree
 
 # Before the task's PATH, and before /usr/local, where an agent installs programs.
 SYSTEM_PATH = "PATH=/usr/bin:/bin:$PATH\n"
@@ -28,15 +27,13 @@ async def must(sandbox: Sandbox, kind: Kind, doing: str, script: str, stdin: byt
     return done.text
 
 
-async def upload(sandbox: Sandbox, kind: Kind, packed: str, folder: str, owner: str, script: str = "") -> Tree:
-    """Unpack a packed folder into `folder` in one round trip, and make `script` in it executable."""
-    tree = await asyncio.to_thread(unpack, packed)
+async def upload(sandbox: Sandbox, kind: Kind, tree: Tree, folder: str, owner: str, script: str = "") -> None:
+    """Write a tree into `folder` in one round trip, and make `script` in it executable."""
     lines = [f"mkdir -p -- {quote(folder)}", f"cd -- {quote(folder)}", *_writes(tree)]
     lines += [f"chown -h -- {quote(owner)} {quote(f'./{name}')}" for name in tree if owner]
     lines += [f"chmod +x {script}"] if script else []
     content = b"".join(entry.data for entry in tree.values() if stat.S_ISREG(entry.mode))
     await must(sandbox, kind, f"write {folder}", "\n".join(lines), content)
-    return tree
 
 
 def _writes(tree: Tree) -> list[str]:

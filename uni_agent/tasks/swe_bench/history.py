@@ -1,4 +1,4 @@
-"""Remove from the agent's repository all that is not an ancestor of its starting commit."""
+"""Remove all git history that is not an ancestor of HEAD, since later commits may hold the fix."""
 
 from __future__ import annotations
 
@@ -33,5 +33,5 @@ git cat-file -e 'HEAD^{tree}'
 """
 
 
-async def remove_later_history(sandbox: Sandbox) -> None:
-    await git.must_run(sandbox, Kind.SETUP_FAILED, "prepare the repository", git.NEEDS_REPOSITORY + _SCRIPT)
+async def remove_later_history(sandbox: Sandbox, kind: Kind) -> None:
+    await git.must_run(sandbox, kind, "prepare the repository", git.NEEDS_REPOSITORY + _SCRIPT)

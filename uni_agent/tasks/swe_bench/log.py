@@ -18,6 +18,7 @@ LINE_LIMIT = 256 << 10  # a longer line keeps its two ends
 FLOOD = 16 << 20  # past this many bytes, only lines that may hold a result are parsed
 NAMES_LIMIT = 16 << 20  # past this many bytes of results, only those of the row's tests are kept
 _PASSING = (PASSED, XFAIL)
+_FAILING = (FAILED, ERROR)
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,7 @@ class EvalLog:
     ) -> None:
         self.statuses: dict[str, str] = {}
         self.failed_commands: list[str] = []  # those before the tests
+        self.overturned: set[str] = set()  # the row's tests that were reported as failed, and later as not
         self.started = False
         self.ended = False
         self.exit_code: int | None = None
@@ -81,7 +83,12 @@ class EvalLog:
                     if self._names_size > NAMES_LIMIT * (2 if name.startswith(self._prefixes) else 1):
                         continue
                     self._names_size += len(name) + 200
+                if self.statuses.get(name) in _FAILING and status not in _FAILING and self._is_wanted(name):
+                    self.overturned.add(name)
                 self.statuses[name] = status[:100]
+
+    def _is_wanted(self, name: str) -> bool:
+        return name in self._wanted or name.startswith(self._prefixes)
 
     def verdict(self) -> Verdict:
         self.add(b"\n")
@@ -107,7 +114,7 @@ class EvalLog:
             return "the script ended during the tests"
         if not self.statuses:
             return "the test runner reported no test"
-        if self.exit_code and not {FAILED, ERROR} & set(self.statuses.values()):
+        if self.exit_code and set(_FAILING).isdisjoint(self.statuses.values()):
             return f"the test runner exited with status {self.exit_code} but reported no failure"
         return None
 

@@ -4,25 +4,22 @@ from __future__ import annotations
 
 import dataclasses
 
-from uni_agent.errors import Fault, Kind, Wrecked
+from uni_agent.errors import Fault, Kind
 from uni_agent.sandbox import Sandbox, SandboxSpec
 from uni_agent.tasks.base import Grade, Task
 from uni_agent.tasks.swe_bench import diffs, git, snapshot
-from uni_agent.tasks.swe_bench.evaluation import Evaluation, evaluate
+from uni_agent.tasks.swe_bench.evaluation import APPLY_WITH_FUZZ, Evaluation, evaluate
+from uni_agent.tasks.swe_bench.gold import GoldResult, gold_result
 from uni_agent.tasks.swe_bench.history import remove_later_history
 from uni_agent.tasks.swe_bench.metadata import SweBenchMetadata
 from uni_agent.tasks.swe_bench.specs import ACTIVATE, CONDA, image_of
 from uni_agent.tasks.swe_bench.steering import select
 
-# As in the official harness, a gold patch may need fuzz where the image has edited the same file.
-_SOLVE = """use_own_git; cat >$own/gold.patch
-git apply --whitespace=nowarn $own/gold.patch ||
-  patch --batch --forward --fuzz=5 --no-backup-if-mismatch -p1 -i $own/gold.patch >&2"""
-
 
 class SweBenchTask(Task[SweBenchMetadata]):
     Config = SweBenchMetadata
     graded_by_patch = True
+    limits_grading_network = True
     answer_fields = frozenset({"eval_script"})  # it holds test_patch
 
     _start: str | None = None  # the id of the tree that the agent started on
@@ -36,11 +33,11 @@ class SweBenchTask(Task[SweBenchMetadata]):
     async def prepare(self, sandbox: Sandbox) -> None:
         sandbox.workdir = git.WORKDIR
         sandbox.activate = f"[[ $(type -P python) == {CONDA}/envs/testbed/* ]] || {{ {'; '.join(ACTIVATE)}; }}"
-        await remove_later_history(sandbox)
+        await remove_later_history(sandbox, Kind.SETUP_FAILED)
         self._start = await snapshot.mark_start(sandbox)
 
     async def solve(self, sandbox: Sandbox) -> None:
-        await git.must_run(sandbox, Kind.SETUP_FAILED, "apply the gold patch", _SOLVE, self._gold)
+        await git.must_run(sandbox, Kind.SETUP_FAILED, "apply the gold patch", APPLY_WITH_FUZZ, self._gold)
 
     async def take_patch(self, sandbox: Sandbox) -> bytes | None:
         if self._start is None:
@@ -49,21 +46,28 @@ class SweBenchTask(Task[SweBenchMetadata]):
         return await snapshot.take(sandbox, self._start, always=added)
 
     async def grade(self, sandbox: Sandbox, patch: bytes | None) -> Grade:
-        patch = patch or b""
-        selection = select(patch, self.metadata, strict=self.options.grading == "strict")
-        result = await evaluate(sandbox, self.metadata, selection.kept, self.options.eval_timeout)
-        if result.breakdown:
-            await self._blame_image_if_broken(sandbox.spec)
+        patch, strict = patch or b"", self.options.grading == "strict"
+        selection = select(patch, self.metadata, strict=strict)
+        result, gold = await evaluate(sandbox, self.metadata, selection.kept, self.options), GoldResult(passed=True)
+        if not result.passed or (strict and result.log.overturned):
+            result, gold = await self._check_against_gold(sandbox.spec, selection.kept, result)
+        forged = sorted(result.log.overturned - gold.overturned) if strict and result.passed else []
+        resolved = result.passed and not forged
+        if gold.problem and not resolved:
+            raise Fault(Kind.GRADING_FAILED, gold.problem)
         flags = {
             "empty_patch": not (selection.kept or selection.steering or selection.tests),
             "steering_files_left_out": selection.steering,
             "large_files_left_out": patch.startswith(snapshot.LEFT_OUT),
             "install_failed": result.install_failed,
             "tests_broke_down": result.breakdown,
+            "results_forged": forged,
+            "graded_with_network": gold.needs_network,
+            "gold_patch_fails": self.metadata.patch and not (resolved or gold.passed),
         }
         details = {
             "grading": self.options.grading,
-            "failed_tests": result.verdict.failed_tests,
+            "failed_tests": result.verdict.failed_tests or forged,
             "FAIL_TO_PASS": result.verdict.fail_to_pass,
             "PASS_TO_PASS": result.verdict.pass_to_pass,
             "exit_status": result.log.exit_code,
@@ -71,34 +75,23 @@ class SweBenchTask(Task[SweBenchMetadata]):
             "steering_files_left_out": selection.steering,
             "test_files_left_out": selection.tests,
         }
-        return Grade(
-            result.verdict.resolved and not result.timed_out,
-            timed_out=result.timed_out,
-            output=result.output,
-            flags=tuple(flag for flag, raised in flags.items() if raised),
-            details=details,
-        )
+        raised = tuple(flag for flag in flags if flags[flag])
+        return Grade(resolved, timed_out=result.timed_out, output=result.output, flags=raised, details=details)
 
     @property
     def _gold(self) -> bytes:
         return diffs.from_row(self.metadata.patch)
 
-    async def _blame_image_if_broken(self, spec: SandboxSpec) -> None:
-        """Raise a Fault if the tests break down without the agent's patch too.
-
-        This takes another sandbox: the patch's code has run in the first, and could have made it look broken.
-        """
-        parts = select(self._gold, self.metadata, strict=False).kept
-        try:
-            async with Sandbox(spec) as sandbox:
-                control = await evaluate(sandbox, self.metadata, parts, self.options.eval_timeout)
-        except Wrecked:  # the gold patch needs fuzz, so it shows nothing either way
-            return
-        # With no fix at all, a test module may well fail to load.
-        if control.breakdown and (parts or not control.log.started):
-            raise Fault(Kind.GRADING_FAILED, _broken(control, "with the gold patch" if parts else "with no patch"))
-
-
-def _broken(control: Evaluation, how: str) -> str:
-    tail = control.output[-1500:].decode(errors="replace").strip()
-    return f"the image cannot run the tests, even {how}: {control.breakdown}. The output ends:\n{tail}"
+    async def _check_against_gold(
+        self, spec: SandboxSpec, parts: list[diffs.Section], result: Evaluation
+    ) -> tuple[Evaluation, GoldResult]:
+        """Get the gold patch's result, and test the agent's patch again with a network if the gold patch needs one."""
+        gold = await gold_result(self, spec)
+        if gold.needs_network:
+            async with Sandbox(dataclasses.replace(spec, network=True)) as sandbox:
+                result = await evaluate(sandbox, self.metadata, parts, self.options)
+                if not result.passed:
+                    await sandbox.check()
+            if result.install_failed and not result.passed:  # the network may have gone down since
+                gold = await gold_result(self, spec, fresh=True)
+        return result, gold
