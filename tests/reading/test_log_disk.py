@@ -36,6 +36,7 @@ late = Recorder(disk / "b", Record("b", "b", 0, "b"))
 recorder._log = late._log = open("/dev/null", "wb")  # or task.log would meet the full disk first
 journal.append({"type": "stop", "reason": "old"})
 recorder.step("old")
+recorder.conversation.extend([b'"old"'])
 recorder.save("tokens.json", b'"old"')
 write_result({"old": 1}, disk / "result.json")
 with open(disk / "filler", "wb", buffering=0) as filler:
@@ -43,6 +44,7 @@ with open(disk / "filler", "wb", buffering=0) as filler:
 fails(late.step, large)
 fails(journal.append, {"type": "stop", "reason": large})
 fails(recorder.step, large)
+fails(recorder.conversation.extend, [f'"{large}"'.encode()])
 fails(recorder.save, "tokens.json", f'"{large}"'.encode())
 fails(recorder.save, "grade.json", b"{}")
 fails(write_result, {"new": large}, disk / "result.json")
@@ -61,6 +63,7 @@ def test_a_full_disk_leaves_the_old_file_or_none(tmp_path):
     files = {str(path.relative_to(kept)): path.read_text() for path in kept.rglob("*json*")}
     assert [json.loads(line)["reason"] for line in files.pop("r.journal.jsonl").splitlines()] == ["old", "later"]
     assert [step["message"] for step in json.loads(files.pop("a/trajectory.json"))["steps"]] == ["old"]
+    assert json.loads(files.pop("a/conversation.jsonl").splitlines()[-1])["insert"] == ["old"]
     assert {name: json.loads(text) for name, text in files.items()} == {
         "a/tokens.json": "old",
         "result.json": {"old": 1},

@@ -9,7 +9,9 @@ CLI rewrites earlier messages. The first line is `{"format_version": 1}`, and ea
 
 from __future__ import annotations
 
+import contextlib
 import difflib
+import os
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -18,6 +20,7 @@ from typing import Any
 import orjson
 
 from uni_agent.errors import BadInput
+from uni_agent.files import replace_tail
 from uni_agent.results import layout
 from uni_agent.results.folder import open_inside
 
@@ -69,8 +72,9 @@ class ConversationLog:
 
     def _write(self, lines: list[bytes]) -> None:
         if self._path and lines:
-            with open(self._path, "wb" if self._header else "ab") as file:
-                file.write(self._header + self._redact(b"".join(lines)))
+            # If the log folder was deleted, the run's claim reports that.
+            with contextlib.suppress(FileNotFoundError), open(self._path, "w+b" if self._header else "r+b") as file:
+                replace_tail(file.fileno(), file.seek(0, os.SEEK_END), self._header + self._redact(b"".join(lines)))
             self._header = b""
 
 
