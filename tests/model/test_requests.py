@@ -137,3 +137,9 @@ def test_bad_headers_are_refused(tmp_path, headers, in_row, said):
     space = Workspace(tmp_path, [command_row("a", task=agent if in_row else {})], {"name": "command", **agent})
     with ScriptedModel(replay()) as model, pytest.raises(BadInput, match=said):
         run(space.data, space.config, base_url=model.base_url, log_dir="")
+
+
+async def test_a_garbled_tool_name_does_not_go_back(play, vendor):
+    await play(completion(tool_calls=[call("{}", name="shell <|channel|>")]), DONE)
+    _, reply, result = vendor.bodies[1]["messages"]
+    assert reply["tool_calls"][0]["function"]["name"] == "invalid_name" and "shell <|channel|>" in result["content"]

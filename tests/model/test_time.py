@@ -88,6 +88,16 @@ async def test_a_frozen_process_loses_no_time(play):
     assert (done.ending, done.files) == (Stop.FINISHED, ["done"])
 
 
+async def test_the_gateways_own_writing_time_is_charged(vendor):
+    vendor.replies = [[0.3, delta("tool_calls", tool_calls=[call()]), {"usage": {"writing_seconds": 0.25}}]]
+    link, outlasted = ModelLink(vendor.pool, Endpoint(vendor.url, direct=True), ModelConfig(), clock := Clock()), False
+    async with clock.limit(0.2):
+        await link.post("chat/completions", b"{}", lambda answer: answer.read())
+        await asyncio.sleep(0.1)
+        outlasted = True
+    assert not outlasted
+
+
 async def test_overlapping_replies_are_charged_once():
     clock = Clock()
     async with clock.limit(60):

@@ -65,6 +65,11 @@ class ReplyEnd:
     tokens: int
     reasoning_tokens: int
     stop_text: str | None
+    seconds: float = 0  # for which the engine wrote; 0 if it did not stream
+
+    def timing(self) -> Json:
+        """A key for `usage`, by which the agent's clock counts the writing of calls, which no client sees."""
+        return {"writing_seconds": round(self.seconds, 2)} if self.seconds >= 0.05 else {}
 
 
 class ApiError(Exception):

@@ -6,6 +6,7 @@ import asyncio
 import contextlib
 import math
 import secrets
+import time
 from array import array
 from collections.abc import AsyncGenerator, Iterator
 from dataclasses import dataclass
@@ -18,6 +19,7 @@ from uni_agent.gateway.session import Fingerprint, Session, Turn
 from uni_agent.gateway.settings import Settings, load_template
 from uni_agent.gateway.vocabulary import Decoder
 
+_LONGEST_GAP = 2.0  # seconds between two outputs that count as writing; the rest of a longer gap is a stall
 _INLINE_CHARACTERS = 16_000  # longer text is tokenized off the event loop
 _MINUS_INFINITY = -9999.0  # how vLLM writes a logprob of minus infinity
 _MAX_LOGPROB = 0.01  # above 0 only by rounding
@@ -49,6 +51,8 @@ class _Sample:
     logprobs: array[float]
     last: Output | None = None
     steps: tuple[int, int] | None = None
+    seconds: float = 0  # of writing, from the first output on
+    last_at: float | None = None
 
     def append(self, output: Output) -> None:
         if output.finish not in (None, "stop", "length"):
@@ -70,7 +74,9 @@ class _Sample:
         steps = (output.min_global_steps, output.max_global_steps, *(self.steps or ()))
         if known := [int(step) for step in steps if step is not None]:
             self.steps = min(known), max(known)
-        self.last = output
+        now = time.monotonic()
+        self.seconds += min(now - (self.last_at or now), _LONGEST_GAP)
+        self.last, self.last_at = output, now if self.ids else None
 
 
 class Exchange:
@@ -198,6 +204,7 @@ class Exchange:
             tokens=len(sample.ids),
             reasoning_tokens=self._reasoning_tokens,
             stop_text=reader.stop_text,
+            seconds=sample.seconds,
         )
         return events
 

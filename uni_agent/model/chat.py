@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable
+from typing import Any
 
 import orjson
 
@@ -13,6 +15,7 @@ from uni_agent.model.request import Request
 BYTES_PER_TOKEN = 4
 # With more room than this we send no cap of our own: hosted APIs refuse one above their output limit.
 LITTLE_ROOM = 8192
+TOOL_NAME = re.compile(r"[\w-]{1,64}", re.ASCII)
 
 
 class Chat:
@@ -32,6 +35,7 @@ class Chat:
         self._link = link
         self._dialect = dialect
         self._keep = keep
+        self._tool_names = {tool["function"]["name"] for tool in tools}
         config, name = link.config, link.endpoint.model_name
         system = [message for message in messages if message["role"] in ("system", "developer")]
         body = ({"model": name} if name else {}) | dialect.settings(system, tools) | config.sampling()
@@ -66,7 +70,9 @@ class Chat:
         if history and (marked := dialect.cached(self._last)) is not self._last:
             history = [*history[:-1], orjson.dumps(marked)]
         reply = await self._link.call(Request(dialect, template.settings, history, self._size, cap, template.cap_key))
-        self._add([reply.message], dialect.echo(reply))
+        garbled = {call.name for call in reply.calls if not TOOL_NAME.fullmatch(call.name)} - self._tool_names
+        message, items = reply.message, dialect.echo(reply)
+        self._add(*_renamed([[message], items], garbled) if garbled else ([message], items))
         self._keep(self._unkept)
         self._unkept = []
         if reply.usage.prompt_tokens:
@@ -84,3 +90,13 @@ class Chat:
         self._size += sum(map(len, serialised))
         self._last = items[-1] if items else self._last
         return serialised
+
+
+def _renamed(value: Any, names: set[str]) -> Any:
+    """Hosted APIs refuse a history that holds an invalid tool name, so a model could earn an `error` with one."""
+    if isinstance(value, list):
+        return [_renamed(each, names) for each in value]
+    if not isinstance(value, dict):
+        return value
+    renamed = {key: _renamed(each, names) for key, each in value.items()}
+    return renamed | ({"name": "invalid_name"} if str(value.get("name")) in names else {})

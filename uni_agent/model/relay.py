@@ -135,7 +135,8 @@ class Relay:
         if will_ask_again:
             self._backing_off.enter_context(self.link.clock.paused())
             asyncio.get_running_loop().call_later(CLIENT_BACKOFF, self._backing_off.close)
-        hopeless = fault.policy.halts or fault.kind is Kind.MODEL_TOOLS or (fault.policy.retry and not will_ask_again)
+        was_retried = (fault.policy.retry or fault.kind is Kind.CONTENT_FILTER) and not will_ask_again
+        hopeless = fault.policy.halts or fault.kind is Kind.MODEL_TOOLS or was_retried
         if hopeless and not self.given_up.done():
             self.given_up.set_result(fault)
 

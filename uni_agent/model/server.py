@@ -81,15 +81,15 @@ class Server:
             self._asking.cancel()
 
     async def _ask(self, fetch: Fetch) -> None:
-        self.tools_problem = None
+        self.tools_problem, began = None, time.monotonic()
         try:
             card = self._read_models(await fetch("models", None))
             if card.get("owned_by") == "sglang":
                 await self._ask_parsers(fetch)
             if card.get("owned_by") in ("vllm", "sglang") and "max_model_len" in card:
                 await self._ask_template(fetch)
-        except ConnectionError:
-            self._good_until = time.monotonic() + RECHECK_AFTER
+        except ConnectionError:  # requests wait for this, so a route that hangs is tried only rarely
+            self._good_until = time.monotonic() + max(RECHECK_AFTER, 100 * (time.monotonic() - began))
         else:
             self._good_until = time.monotonic() + RECHECK_AFTER if self.tools_problem else math.inf
 

@@ -7,9 +7,10 @@ import contextlib
 import io
 import logging
 import re
+import time
 from abc import abstractmethod
 from collections.abc import AsyncGenerator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, Self
 
 import aiohttp
@@ -19,6 +20,7 @@ from uni_agent import sse
 from uni_agent.errors import BadInput
 from uni_agent.gateway.engines import Engine, EngineError, Generation, Output, Overflow, Prompt
 from uni_agent.gateway.logprobs import PROBE_PROMPT, LogprobsKind, common_kind, measure_kind
+from uni_agent.timeouts import Timeout
 
 if TYPE_CHECKING:
     from uni_agent.gateway.settings import Settings
@@ -35,11 +37,16 @@ _OVERFLOW_PHRASES = (
 _STATED_LIMIT = re.compile(r"(?:(?:context|model|allowed) length (?:is |of |\()|max_model_len=)(\d+)")
 _CONNECTION_ERRORS = (aiohttp.ClientError, TimeoutError, ConnectionError)
 _FORMAT_ERRORS = (ValueError, LookupError, TypeError, AttributeError)
+_GREEDY = {"temperature": 0.0}
 _ECHO = b'"prompt_token_ids":'
 
 
 class ReplicaError(EngineError):
     """This replica failed, so the request may be sent to another."""
+
+
+class Unavailable(ReplicaError):
+    """It says that it can serve nothing just now, as a router with no engine behind it does."""
 
 
 @dataclass(eq=False)
@@ -54,11 +61,17 @@ class Replica:
     running: int = 0
     sessions: int = 0
     probe: asyncio.Task[bool] | None = None
+    hung: bool = False  # its sockets are open, but it answers nothing
+    must_generate: bool = False  # listing its models is not enough to count as up, until it has generated again
+    silent_since: float = 0  # when it last gave an output, or got a request while it had none
+    # The requests that wait for its next output, each with the replicas that it has not tried.
+    waiting: dict[asyncio.Timeout, list[Replica]] = field(default_factory=dict)
 
 
 class HttpEngine(Engine):
     probe_interval = 5.0
     probe_timeout = 10.0
+    stall_timeout = 20.0  # for one token, from a replica that has given no request anything for `probe_timeout`
     silence_timeout = 3600.0  # a queue can be long, and an unstreamed reply sends nothing until it ends
 
     def __init__(self, urls: Sequence[str], key: str | None = None) -> None:
@@ -118,23 +131,22 @@ class HttpEngine(Engine):
             replica.sessions -= 1
 
     async def generate(self, generation: Generation) -> AsyncGenerator[Output, None]:
-        untried, problem = list(self._replicas), ""
-        while untried:
+        untried, problem = list(self._replicas), "it hangs"
+        while untried := [each for each in untried if not each.hung]:
             replica = self._route(generation.session, untried)
             untried.remove(replica)
             started = False
+            replica.silent_since = replica.silent_since if replica.running else time.monotonic()
             replica.running += 1
             try:
-                if not replica.seen and not await asyncio.shield(self._probe(replica)):
-                    raise ReplicaError("it is not answering GET /v1/models")
-                kind = await self._logprobs_kind(replica)
-                async with contextlib.aclosing(self._generate_what_fits(replica, generation)) as outputs:
-                    async for output in outputs:
-                        started, output.logprobs_kind = True, kind
+                async with contextlib.aclosing(self._generate_once_known(replica, generation)) as outputs:
+                    while output := await _next_output(replica, outputs, untried):
+                        started = True
                         yield output
                 return
             except (ReplicaError, *_CONNECTION_ERRORS) as error:
                 problem = str(error) or type(error).__name__
+                replica.must_generate |= isinstance(error, Unavailable)
                 self._set_health(replica, problem)
                 if started:
                     raise EngineError(f"The engine failed in the middle of a reply: {problem}") from error
@@ -143,6 +155,15 @@ class HttpEngine(Engine):
             finally:
                 replica.running -= 1
         raise EngineError(f"No engine replica gave a reply. The last one: {problem}", 503)
+
+    async def _generate_once_known(self, replica: Replica, generation: Generation) -> AsyncGenerator[Output, None]:
+        if not replica.seen and not await asyncio.shield(self._probe(replica)):
+            raise ReplicaError("it is not answering GET /v1/models")
+        kind = await self._logprobs_kind(replica)
+        async with contextlib.aclosing(self._generate_what_fits(replica, generation)) as outputs:
+            async for output in outputs:
+                output.logprobs_kind = kind
+                yield output
 
     async def _generate_what_fits(self, replica: Replica, generation: Generation) -> AsyncGenerator[Output, None]:
         """A server may allow fewer tokens than it lists, or list no limit. It refuses before it samples a token."""
@@ -218,24 +239,50 @@ class HttpEngine(Engine):
         return replica.probe
 
     async def _check_health(self, replica: Replica) -> bool:
-        timeout = aiohttp.ClientTimeout(total=self.probe_timeout)
+        """A replica that gives outputs meanwhile is busy, not hung, however long a probe takes."""
+        began = time.monotonic()
         try:
-            async with self.client.get(replica.url + "/v1/models", timeout=timeout) as response:
-                status, data = response.status, await response.read()
-        except _CONNECTION_ERRORS as error:
-            self._set_health(replica, str(error) or type(error).__name__)
-            return False
+            async with Timeout(self.probe_timeout) as limit:
+                problem = await self._ask_models(replica)
+                stalled = replica.running > 0 and began - replica.silent_since > self.probe_timeout
+                if not problem and (replica.must_generate or (stalled and len(self._replicas) > 1)):
+                    limit.restart(self.stall_timeout)
+                    await self._ask_one_token(replica)
+        except (ReplicaError, *_CONNECTION_ERRORS) as error:
+            problem = str(error) or type(error).__name__
+            if limit.expired() and replica.up and replica.running and replica.silent_since > began:
+                return True
+        replica.hung = limit.expired()
+        self._set_health(replica, "it hangs" if replica.hung else problem)
+        for waiting, others in replica.waiting.items() if replica.hung else ():
+            if any(each.up for each in others) and not waiting.expired():
+                waiting.reschedule(0)
+        return replica.up
+
+    async def _ask_one_token(self, replica: Replica) -> None:
+        replica.must_generate = True
+        with contextlib.suppress(Overflow, *_FORMAT_ERRORS):
+            try:
+                async for _ in self.generate_on(replica, Generation("probe", Prompt.of(PROBE_PROMPT), 1, _GREEDY)):
+                    pass
+            except EngineError as error:  # any answer shows that it is alive, unless it says otherwise
+                if isinstance(error, Unavailable):
+                    raise
+        replica.must_generate = False
+
+    async def _ask_models(self, replica: Replica) -> str | None:
+        """Note its model and its context length. Returns what is wrong with it, if anything."""
+        async with self.client.get(replica.url + "/v1/models") as response:
+            status, data = response.status, await response.read()
         if status >= 500 or status in (401, 403):
-            self._set_health(replica, f"HTTP {status}" + ("" if status >= 500 else ". Set UNI_AGENT_ENGINE_KEY."))
-            return False
+            return f"HTTP {status}" + ("" if status >= 500 else ". Set UNI_AGENT_ENGINE_KEY.")
         with contextlib.suppress(*_FORMAT_ERRORS):  # a router in front of the engine may not list models
             model = orjson.loads(data)["data"][0]
             replica.model, replica.owner = model["id"], model.get("owned_by")
             replica.max_model_len = await self.usable_length(replica, int(model["max_model_len"]))
         self.max_model_len = min(filter(None, (each.max_model_len for each in self._replicas)), default=None)
         replica.seen = True
-        self._set_health(replica, None)
-        return True
+        return None
 
     def post_in_background(self, url: str, body: Any) -> None:
         """Send a request whose answer is not needed."""
@@ -270,6 +317,22 @@ class HttpEngine(Engine):
         return await self.client.post(url, data=io.BytesIO(body))
 
 
+async def _next_output(
+    replica: Replica, outputs: AsyncGenerator[Output, None], untried: list[Replica]
+) -> Output | None:
+    """The health check ends this wait if the replica hangs and another can take the request."""
+    try:
+        async with asyncio.timeout(None) as waiting:
+            replica.waiting[waiting] = untried
+            output = await anext(outputs, None)
+    except TimeoutError:
+        raise ReplicaError("it hangs") from None
+    finally:
+        del replica.waiting[waiting]
+    replica.silent_since, replica.must_generate, replica.hung = time.monotonic(), False, False
+    return output
+
+
 def _event(data: bytes) -> Any:
     at = data.find(_ECHO)  # vLLM sends the whole prompt back, which need not be parsed
     if at >= 0 and data[at + len(_ECHO) : at + len(_ECHO) + 2].lstrip().startswith(b"["):
@@ -287,4 +350,5 @@ def failure(status: int, message: str) -> Exception:
         limit = _STATED_LIMIT.search(message)
         return Overflow(message, int(limit[1]) if limit else None)
     kind = ReplicaError if status >= 500 or status in (404, 408, 429) else EngineError
+    kind = Unavailable if status in (502, 503, 504) else kind
     return kind(f"The engine answered {status}: {message[:500]}")

@@ -22,7 +22,7 @@ class SglangEngine(HttpEngine):
         if replica.seen and replica.up and replica.max_model_len:
             return min(listed, replica.max_model_len)
         with contextlib.suppress(aiohttp.ClientError, TimeoutError, ValueError, LookupError, TypeError):
-            timeout = aiohttp.ClientTimeout(total=self.probe_timeout)
+            timeout = aiohttp.ClientTimeout(total=self.probe_timeout / 2)
             async with self.client.get(replica.url + "/server_info", timeout=timeout) as response:
                 info = await response.json()
             return min(listed, int(info["max_req_len"] if "max_req_len" in info else info["max_total_num_tokens"]))

@@ -77,6 +77,7 @@ class Chat(Wire):
             "completion_tokens": ending.tokens,
             "total_tokens": self.prompt_tokens + ending.tokens,
             "completion_tokens_details": {"reasoning_tokens": ending.reasoning_tokens},
+            **ending.timing(),
         }
 
     def _delta(self, delta: Json, finish: str | None = None) -> bytes:

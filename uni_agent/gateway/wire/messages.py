@@ -60,7 +60,7 @@ class Messages(Wire):
         return out + self._delta(f"{kind}_delta", kind, event.text)
 
     def end(self, ending: ReplyEnd) -> bytes:
-        delta = {"type": "message_delta", "delta": _stop(ending), "usage": self._usage(ending.tokens)}
+        delta = {"type": "message_delta", "delta": _stop(ending), "usage": self._usage(ending.tokens) | ending.timing()}
         return self._stop() + named_event(delta) + named_event({"type": "message_stop"})
 
     def whole(self, ending: ReplyEnd) -> Json:
