@@ -33,7 +33,7 @@ def test_the_example_script_names_every_missing_dependency(tmp_path):
     command = [tmp_path / "bin/python", "-E", ROOT / "examples/inference/parallel_infer_api.py"]
     done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode == 2 and "Traceback" not in done.stderr
-    assert "`pip install aiohttp orjson pyarrow pydantic pyyaml rich uvloop`" in done.stderr
+    assert "`pip install aiohttp filelock orjson pyarrow pydantic pyyaml rich tenacity uvloop`" in done.stderr
 
 
 @pytest.mark.parametrize(("address", "words"), [("127.0.0.1:0", "no Ray answers"), ("http://h:8265", "ray job submit")])

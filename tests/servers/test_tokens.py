@@ -11,6 +11,7 @@ from tests.support.parts import UNI_AGENT
 from tests.support.qwen import smol
 from tests.support.runs import Workspace
 from tests.support.servers import serve
+from uni_agent.service.scheduling.engines import read_cache
 
 pytestmark = pytest.mark.slow
 
@@ -126,3 +127,9 @@ async def test_the_scripted_engine_answers_as_the_real_server_does(server):
             print(*answers, sep="\n")
             assert answers[0][:2] == answers[1][:2]
             assert_part_of(answers[0][2], answers[1][2])
+
+
+async def test_the_size_of_the_cache_is_read_from_the_server(server):
+    async with aiohttp.ClientSession() as client:
+        report = await read_cache(client, server.url, None)
+    assert report.tokens == CONTEXT if server.kind == "sglang" else 8000 < report.tokens < 9000

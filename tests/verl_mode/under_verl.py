@@ -313,7 +313,7 @@ def test_a_dead_gateway_costs_its_own_rollouts_a_retry(adapter):
     import psutil  # Ray's own copy
 
     async def a_gateways_port():
-        async with Admin(adapter._sessions.url, adapter._sessions.admin_key) as pool:
+        async with Admin(adapter._service.sessions.url, adapter._service.sessions.admin_key) as pool:
             return int((await pool.create()).base_url.split(":")[2].partition("/")[0])
 
     batch = batch_of([row("held-killed")])

@@ -5,12 +5,14 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import dataclasses
+import heapq
 from collections import Counter
 from collections.abc import Iterator
 
 from uni_agent.batch.job import Submit
 from uni_agent.batch.options import RunOptions
 from uni_agent.batch.plan import Plan
+from uni_agent.config import RolloutConfig
 from uni_agent.errors import BadInput, Fault, Kind, as_fault
 from uni_agent.results import layout
 from uni_agent.results.journal import Journal
@@ -19,6 +21,7 @@ from uni_agent.service.events import Event, Finished
 from uni_agent.service.item import Item, Result
 
 SYNC_INTERVAL = 2
+MOST_SORTED = 500  # rows that are held in memory to be started first
 
 
 class EarlyStop:
@@ -131,7 +134,7 @@ class Batch:
         options, log_dir = self._options, self._options.log_folder
         unfinished = {record.uid for record in self._journal.run.rollouts() if not record.has_verdict}
         try:
-            for uid, config in self._plan.configs(unfinished):
+            for uid, config in self._long_rows_first(unfinished):
                 for index in range(options.n):
                     before = self._records.get((uid, index))
                     if not before or not before.has_verdict:
@@ -139,6 +142,19 @@ class Batch:
                         yield self._with_saved_work(Item(config, uid, index, log_id, log_dir, earlier=before))
         except BadInput as error:
             self.stop(str(error))
+
+    def _long_rows_first(self, uids: set[str]) -> Iterator[tuple[str, RolloutConfig]]:
+        """So that the run does not end with one long rollout. A row's length is known from its earlier rollouts."""
+        lengths: dict[str, float] = {}
+        for record in self._records.values():
+            lengths[record.uid] = max(lengths.get(record.uid, 0), record.working_seconds)
+        usual = sum(lengths.values()) / max(len(lengths), 1)
+        long = set(
+            heapq.nlargest(MOST_SORTED, (uid for uid in uids if lengths.get(uid, 0) > usual), lengths.__getitem__)
+        )
+        if long:
+            yield from sorted(self._plan.configs(long), key=lambda pair: -lengths[pair[0]])
+        yield from self._plan.configs(uids - long)
 
     def _with_saved_work(self, item: Item) -> Item:
         """An agent whose grading failed, or was cut off, does not get a second go."""

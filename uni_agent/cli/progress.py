@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterator
 from datetime import timedelta
 
 from uni_agent.batch.events import Planned
+from uni_agent.cli.throughput import Throughput
 from uni_agent.results.record import Outcome
 from uni_agent.service import events
 
@@ -49,6 +50,7 @@ class Progress:
     def __init__(self, outage_timeout: float) -> None:
         self.total = 0
         self.counts = Counter[Outcome]()
+        self.throughput = Throughput()
         self._outage_timeout = outage_timeout
         self._running: set[str | None] = set()
         self._down: set[str] = set()  # endpoints
@@ -57,6 +59,7 @@ class Progress:
         self._started = 0.0
 
     def on_event(self, event: events.Event) -> None:
+        self.throughput.on_event(event)
         match event:
             case Planned():
                 self.total, self.counts, self._started = event.total, event.earlier, time.monotonic()
@@ -79,13 +82,13 @@ class Progress:
         """A few words on why nothing moves."""
         return f"(the endpoint is down; waiting up to {self._outage_timeout:g} s)" if self._down else self._workers
 
-    def _text(self, before_note: str = " ") -> str:
+    def _text(self, separator: str = "; ") -> str:
         counts = ", ".join(
             f"{self.counts[each]} {each.replace('_', ' ')}" for each in Outcome if each is not Outcome.PENDING
         )
         elapsed = timedelta(seconds=int(time.monotonic() - self._started))
         line = f"{self.counts.total()}/{self.total}: {counts}; {len(self._running)} running, {elapsed}"
-        return f"{line}{before_note}{self.note()}".rstrip()
+        return separator.join(filter(None, [line, *self.throughput.lines(), self.note()]))
 
     async def show(self) -> None:
         """Runs until it is cancelled."""

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from uni_agent.sandbox import SandboxSpec
-from uni_agent.service.item import Attempt, Result
+from uni_agent.service.item import Attempt, Decision, Result
 
 
 @dataclass(frozen=True)
@@ -19,6 +19,9 @@ class ExecutorSettings:
 class Executor(Protocol):
     async def run(self, attempt: Attempt) -> Result:
         """A lost worker raises a Fault. When cancelled, it returns only after the sandbox has stopped."""
+
+    def decide(self, rollout_id: str, decision: Decision) -> None:
+        """Pass the scheduler's decision on to a running attempt."""
 
     async def check_provider(self, spec: SandboxSpec) -> None:
         """Raise BadInput if such a sandbox cannot start wherever attempts run."""

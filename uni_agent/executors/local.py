@@ -13,7 +13,7 @@ from uni_agent.model import ModelPool
 from uni_agent.sandbox import SandboxSpec, load_provider
 from uni_agent.service.attempt import run_attempt
 from uni_agent.service.events import EndpointChanged, Publish
-from uni_agent.service.item import Attempt, Result
+from uni_agent.service.item import Attempt, Decision, Result
 from uni_agent.service.supervision import AttemptSupervisor, Pause
 
 log = logging.getLogger("uni_agent")
@@ -25,6 +25,7 @@ class LocalExecutor:
         self.pausing = Pause(settings.pause_timeout)
         self._concurrency = settings.concurrency
         self._publish = publish
+        self._supervisors: dict[str, AttemptSupervisor] = {}
         self._stack = contextlib.AsyncExitStack()
 
     async def __aenter__(self) -> Self:
@@ -36,7 +37,15 @@ class LocalExecutor:
         await self._stack.aclose()
 
     async def run(self, attempt: Attempt) -> Result:
-        return await run_attempt(attempt, self.pool, AttemptSupervisor(attempt, self.pausing, self._publish))
+        supervisor = self._supervisors[attempt.item.log_id] = AttemptSupervisor(attempt, self.pausing, self._publish)
+        try:
+            return await run_attempt(attempt, self.pool, supervisor)
+        finally:
+            del self._supervisors[attempt.item.log_id]
+
+    def decide(self, rollout_id: str, decision: Decision) -> None:
+        if supervisor := self._supervisors.get(rollout_id):
+            supervisor.apply(decision)
 
     async def check_provider(self, spec: SandboxSpec) -> None:
         await load_provider(spec.provider).preflight(spec)

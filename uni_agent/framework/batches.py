@@ -21,11 +21,14 @@ class Prompt:
     agent_name: Any
 
     def row(self) -> dict[str, Any]:
+        return dict(plain_value(self.raw_row(), f"prompt {self.group.uid}"))
+
+    def raw_row(self) -> dict[str, Any]:
         """The row that it was read from."""
         fields = self.group.fields
         task = dig(fields, "tools_kwargs", "task") or dig(fields, "extra_info", "tools_kwargs", "task")
-        row = {"prompt": fields.get("raw_prompt"), "extra_info": {"tools_kwargs": {"task": task}}}
-        return dict(plain_value(row, f"prompt {self.group.uid}"), data_source=fields["data_source"])
+        extra = {"tools_kwargs": {"task": task}}
+        return {"prompt": fields.get("raw_prompt"), "extra_info": extra, "data_source": fields["data_source"]}
 
 
 def prompts_of(batch: Any) -> list[Prompt]:

@@ -21,6 +21,8 @@ class VerlEngine(Engine):
 
     silence_timeout = HttpEngine.silence_timeout
 
+    shares_keys = True  # under `full_determinism` the key is the request's id too, and must be a session's own
+
     def __init__(self, client: Any, name: str, max_model_len: int | None, logprobs_mode: str | None = None) -> None:
         self._client = client
         self._sglang = name == "sglang"
@@ -29,9 +31,10 @@ class VerlEngine(Engine):
 
     async def generate(self, generation: Generation) -> AsyncGenerator[Output, None]:
         prompt, sampling = generation.prompt.tolist(), self._sampling(generation)
+        key = (self.shares_keys and generation.replica) or generation.session  # verl keeps each key on one server
         try:
             async with asyncio.timeout(self.silence_timeout):
-                reply = await self._client.generate(generation.session, prompt_ids=prompt, sampling_params=sampling)
+                reply = await self._client.generate(key, prompt_ids=prompt, sampling_params=sampling)
         except TimeoutError as error:  # else keep-alives would hold the agent until its own time ran out
             raise EngineError(f"verl's engine gave no reply within {self.silence_timeout:g} s.") from error
         except (ray.exceptions.RayError, ValueError) as error:

@@ -79,6 +79,7 @@ class AgentFrameworkRolloutAdapter:
         self._loop, self._closing = asyncio.get_running_loop(), asyncio.Event()
         try:
             async with self._make_service() as service:
+                self._service = service
                 writer = await asyncio.to_thread(Writer, self._settings, self._config, *self._clients)
                 runners = self._settings.agent_runners
                 self._runners = {name: TaskRunner(service, writer, each) for name, each in runners.items()}
@@ -111,6 +112,7 @@ class AgentFrameworkRolloutAdapter:
         return asyncio.run_coroutine_threadsafe(self._run_batch(prompts_of(batch)), self._loop)
 
     async def _run_batch(self, prompts: list[Prompt]) -> None:
+        prompts.sort(key=lambda prompt: -self._service.known_length(prompt.raw_row()))
         tasks = [asyncio.create_task(self._run_prompt(prompt)) for prompt in prompts]
         for task in tasks:
             self._work.add(task)

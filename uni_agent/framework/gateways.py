@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import dataclasses
+import re
 import tempfile
 from collections import Counter
 from collections.abc import AsyncIterator, Iterator
@@ -20,12 +21,14 @@ from uni_agent.executors.ray.remote import Remote, live_nodes
 from uni_agent.framework.engine import VerlEngine
 from uni_agent.framework.settings import DEFAULT_GATEWAYS
 from uni_agent.gateway import Gateway, Settings
+from uni_agent.model import Endpoint
 from uni_agent.service.gateways.endpoints import short_name
 from uni_agent.service.gateways.pool import GatewayPool, Running, check_model
 from uni_agent.service.gateways.process import serving
 from uni_agent.service.gateways.sessions import GatewaySessions
 from uni_agent.service.mode import Endpoints
 from uni_agent.service.options import ServiceOptions
+from uni_agent.service.scheduling.engines import Servers
 
 
 @dataclass(frozen=True)
@@ -45,6 +48,7 @@ class GatewayConfig:
             chat_template_kwargs=dict(config.data.get("apply_chat_template_kwargs") or {}),
         )
         engine = VerlEngine(client, rollout.name, rollout.max_model_len, rollout.get("logprobs_mode"))
+        engine.shares_keys = not rollout.get("full_determinism")
         return cls(settings, engine, model.get("custom_chat_template"))
 
     @contextlib.contextmanager
@@ -78,6 +82,16 @@ class TrainerEndpoints(Endpoints):
         super().__init__(RunEndpoint(model_name=short_name(path), by_session=True), path)
         self._gateway = GatewayConfig.of(config, client)
         self._options = options
+        self._client = client
+
+    async def servers(self, endpoint: Endpoint | None) -> Servers:
+        """verl's balancer names each server by its address. Those of a replica with no GPU have none."""
+        try:
+            names = await self._client._load_balancer.get_all_servers.remote()
+        except (AttributeError, ray.exceptions.RayError):  # a client that routes by itself, or Ray is going down
+            names = []
+        urls = (f"http://{name}" if re.fullmatch(r".+:\d+", name) else name for name in map(str, names))
+        return Servers(tuple(urls), we_place=False)
 
     @contextlib.asynccontextmanager
     async def open(self, concurrency: int) -> AsyncIterator[GatewaySessions]:

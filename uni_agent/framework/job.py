@@ -25,9 +25,10 @@ from uni_agent.framework.settings import read_settings
 from uni_agent.framework.verl_config import RUNNER, build_config, context_length
 from uni_agent.gateway import Settings
 from uni_agent.gateway.settings import load_template
-from uni_agent.model import ModelConfig
+from uni_agent.model import Endpoint, ModelConfig
 from uni_agent.service.gateways.endpoints import GatewayEndpoints, short_name
 from uni_agent.service.item import Item, Result, SessionSource, Work
+from uni_agent.service.scheduling.engines import Servers
 from uni_agent.service.service import Service
 
 if TYPE_CHECKING:
@@ -90,12 +91,17 @@ class _OwnVerl(GatewayEndpoints):
             from uni_agent.framework.gateways import TrainerEndpoints
 
             log.info("Starting the gateways")
-            gateways = TrainerEndpoints(self.config, self.client, read_settings(self.config).service_options())
+            gateways = self._gateways = TrainerEndpoints(
+                self.config, self.client, read_settings(self.config).service_options()
+            )
             try:
                 sessions = await stack.enter_async_context(gateways.open(concurrency))
             except Fault as fault:
                 raise BadInput(f"the gateways did not start: {fault}") from None
             yield sessions
+
+    async def servers(self, endpoint: Endpoint | None) -> Servers:
+        return await self._gateways.servers(endpoint)
 
 
 class _Groups:

@@ -47,6 +47,7 @@ class FrameworkSettings(Config):
     enable_last_assistant_rollback: Any = None  # the gateway always drops a turn that was not delivered
     workers: int | None = Field(None, ge=0)
     attempts: Count = _default("attempts")
+    cache_tokens: int | None = Field(None, ge=0)
     outage_timeout: Seconds = _default("outage_timeout")
 
     @property

@@ -73,6 +73,7 @@ def _rollout(options: VerlOptions, model: ModelConfig) -> dict[str, Any]:
         "val_kwargs": sampling | {"do_sample": sampling["temperature"] > 0},
         "name": options.engine,
         "load_format": "auto",  # verl's default, "dummy", is random weights
+        "disable_log_stats": False,  # or vLLM does not report the size of its cache
         "free_cache_engine": False,
         "gpu_memory_utilization": options.gpu_memory_utilization,
         "calculate_log_probs": True,

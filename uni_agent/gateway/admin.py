@@ -47,6 +47,9 @@ class Admin:
         trajectories: list[Trajectory] = (await self._call("POST", f"/sessions/{session_id}/finalize"))["trajectories"]
         return trajectories
 
+    async def move(self, session_id: str, replica: str) -> None:
+        await self._call("PUT", f"/sessions/{session_id}/replica", orjson.dumps({"replica": replica}))
+
     async def delete(self, session_id: str) -> None:
         """A session that is already gone is no error."""
         await self._call("DELETE", f"/sessions/{session_id}")

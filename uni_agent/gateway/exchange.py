@@ -147,6 +147,7 @@ class Exchange:
         limit, max_tokens = self._limits()
         generation = Generation(
             session=self._session.id,
+            replica=self._session.replica,
             prompt=Prompt([*self._history.segments, self._given]),
             sampling=request.sampling | self._session.options.sampling_params,
             max_tokens=max_tokens,

@@ -120,6 +120,7 @@ class Gateway:
         app.router.add_get("/health", self._health)
         app.router.add_post("/sessions", self._post_session)
         app.router.add_post("/sessions/{id}/finalize", self._post_finalize)
+        app.router.add_put("/sessions/{id}/replica", self._put_replica)
         app.router.add_delete("/sessions/{id}", self._delete_session)
         # Anthropic's clients add /v1 themselves, so a base_url given to them as it is doubles it.
         for root in ("/sessions/{id}/v1", "/sessions/{id}/v1/v1"):
@@ -141,6 +142,11 @@ class Gateway:
     async def _post_finalize(self, http: web.Request) -> web.Response:
         _check_key(http, self.settings.admin_key)
         return _json({"format_version": 1, "trajectories": self.finalize(self._session(http).id)})
+
+    async def _put_replica(self, http: web.Request) -> web.Response:
+        _check_key(http, self.settings.admin_key)
+        self._session(http).replica = SessionOptions.read({"replica": (await _body(http)).get("replica")}).replica
+        return _json({"moved": True})
 
     async def _delete_session(self, http: web.Request) -> web.Response:
         _check_key(http, self.settings.admin_key)

@@ -117,6 +117,7 @@ class Session:
         self.id = secrets.token_hex(16)
         self.key = "sk-" + secrets.token_urlsafe(32)
         self.options = options
+        self.replica = options.replica
         self.last_seen = time.monotonic()
         self.requests: set[asyncio.Task[Any]] = set()
         self.closed = False

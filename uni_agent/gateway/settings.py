@@ -117,6 +117,7 @@ class SessionOptions:
     max_tokens_per_turn: int | None = None
     max_prompt_tokens: int | None = None  # a trajectory's first prompt
     max_response_tokens: int | None = None  # all that follows it, tool results included
+    replica: str | None = None  # the URL of the engine server to use while it is up; under verl, the sticky key
 
     @classmethod
     def read(cls, body: Json) -> SessionOptions:
@@ -126,6 +127,7 @@ class SessionOptions:
             for key in keys:
                 if key not in known:
                     raise ApiError(f"Unknown key '{key[:100]}'. {choices(key[:100], known)}")
-        limits = {name: count(body, name) for name in names[1:]}
+        limits = {name: count(body, name) for name in names[1:-1]}
         caps = filter(None, (limits["max_tokens_per_turn"], count(sampling, "max_tokens")))
-        return cls(read_sampling(sampling), **limits | {"max_tokens_per_turn": min(caps, default=None)})
+        limits["max_tokens_per_turn"] = min(caps, default=None)
+        return cls(read_sampling(sampling), replica=optional(body, "replica", str, None), **limits)

@@ -65,6 +65,11 @@ class Record:
         return self.outcome not in (Outcome.ERROR, Outcome.PENDING)
 
     @property
+    def working_seconds(self) -> float:
+        """How long its agent worked, without the time for which we held it."""
+        return sum(self.seconds.get(part, 0) for part in ("queued", "model", "tools"))
+
+    @property
     def ended_by_limit(self) -> bool:
         return self.stop_reason not in (Stop.SUBMITTED, Stop.FINISHED)
 

@@ -71,6 +71,7 @@ def _first_record(attempt: Attempt) -> Record:
     record = attempt.item.new_record(attempt.number)
     record.usage = attempt.usage
     if not attempt.item.saved:
+        record.seconds = {"held": attempt.held_seconds, "total": attempt.held_seconds}
         return record
     before = attempt.item.saved.record
     seconds = {**before.seconds, "grading": 0}
@@ -134,9 +135,10 @@ class _Stages:
     async def _work(self, sandbox: Sandbox) -> None:
         """Run the agent against its endpoint. After a fault, what it had done so far is still saved."""
         sessions, session = self.attempt.sessions if self.agent.needs_model else None, None
-        self.supervisor.enter("ready")
+        with self.recorder.timed("held"):
+            options = {**self.attempt.item.session_limits, **await self.supervisor.admission()}
         try:
-            session = await sessions.open(self.config, self.attempt.item.session_limits) if sessions else None
+            session = self.supervisor.session = await sessions.open(self.config, options) if sessions else None
             await self._run_agent(sandbox, session.endpoint if session else self.config.endpoint)
             self.supervisor.enter("grading")
             if session:

@@ -13,11 +13,16 @@ from uni_agent import retries
 from uni_agent.config.rows import RESOURCES
 from uni_agent.errors import BadInput, Fault, Kind
 from uni_agent.executors.base import Executor
+from uni_agent.results.record import Record
 from uni_agent.results.recorder import Recorder
 from uni_agent.results.saved_work import awaiting_grade
 from uni_agent.sandbox import SandboxSpec
 from uni_agent.service import events
 from uni_agent.service.item import Attempt, Item, Result, SessionSource
+from uni_agent.service.mode import Mode
+from uni_agent.service.scheduling.history import RowLengths
+from uni_agent.service.scheduling.scheduler import Scheduler
+from uni_agent.service.slots import Slots
 from uni_agent.usage import Usage
 
 log = logging.getLogger("uni_agent")
@@ -27,11 +32,14 @@ DIRECT = "agent.connection is direct, so the agent's model calls do not pass thr
 class Dispatcher:
     executor: Executor
 
-    def __init__(self, concurrency: int, attempts: int, publish: events.Publish) -> None:
+    def __init__(self, mode: Mode, concurrency: int, publish: events.Publish) -> None:
         self.concurrency = concurrency
-        self._attempts = attempts
+        self.lengths = RowLengths()
+        self._mode = mode
+        self._attempts = mode.options.attempts
         self._publish = publish
-        self._slots = asyncio.Semaphore(concurrency)
+        self._slots = Slots(concurrency)
+        self._scheduler: Scheduler | None = None
         self._tasks: set[asyncio.Task[Result]] = set()
         self._usage: dict[str | None, Usage] = {}  # of each rollout in flight, over all its attempts
         self._checks: dict[str, asyncio.Task[None]] = {}  # of providers
@@ -42,6 +50,8 @@ class Dispatcher:
     async def serving(self, sessions: SessionSource | None) -> AsyncIterator[None]:
         """Leaving the block cancels the rollouts in flight, and waits until their sandboxes have stopped."""
         self._sessions = sessions
+        endpoints, cache_tokens = self._mode.endpoints, self._mode.options.cache_tokens
+        self._scheduler = Scheduler(endpoints, cache_tokens, self.executor.decide, self._publish)
         try:
             yield
         finally:
@@ -50,9 +60,12 @@ class Dispatcher:
                 if not task.cancelling():
                     task.cancel()
             await asyncio.gather(*tasks, return_exceptions=True)
+            await self._scheduler.aclose()
 
     def receive(self, event: events.Event) -> None:
         """Take an event from the executor."""
+        if self._scheduler:
+            self._scheduler.on_event(event)
         if isinstance(event, events.Replied) and event.id in self._usage:
             self._usage[event.id] += event.usage
         if not isinstance(event, events.EndpointChanged) or event.change.state != "answered":
@@ -86,29 +99,31 @@ class Dispatcher:
 
     async def _rollout(self, item: Item) -> Result:
         self._note_direct_agent(item)
+        # A row that is known to be long goes ahead by that much, so that it does not end last. No row waits for ever.
+        rank = time.monotonic() - self.lengths.above_average(item.config.instance_id)
         await self.check_provider(item.config.sandbox)
-        async with self._slots:
+        async with self._slots.take(rank):
             earlier = item.saved.record if item.saved else item.earlier
             self._usage[item.log_id] = earlier.usage if earlier else Usage()
             self._publish(events.Started(**item.identity))
             try:
-                result = await self._attempt_until_settled(item)
+                result = await self._attempt_until_settled(item, rank)
             except asyncio.CancelledError:
                 self._publish(events.Cancelled(**item.identity))
                 raise
             finally:
                 self._usage.pop(item.log_id, None)
+        self._learn_from(item, result.record)
         self._publish(events.Finished(result.record, result.fault, **item.identity))
         return result
 
-    async def _attempt_until_settled(self, item: Item) -> Result:
+    async def _attempt_until_settled(self, item: Item, rank: float) -> Result:
         """The verdict, or the last fault. A verdict is never tried again: that would be best-of-n."""
         number = 0
         while True:
             number += 1
-            result = await self._attempt(
-                Attempt(item, number, self._attempts, self._sessions, self._usage[item.log_id])
-            )
+            attempt = Attempt(item, number, self._attempts, self._sessions, self._usage[item.log_id])
+            result = await self._attempt(attempt, rank)
             if not result.fault or not result.fault.policy.retry or number >= self._attempts:
                 return result
             self._usage[item.log_id] = result.record.usage
@@ -117,10 +132,13 @@ class Dispatcher:
                 item = dataclasses.replace(item, saved=awaiting_grade(item.folder))
             await asyncio.sleep(retries.backoff(number))
 
-    async def _attempt(self, attempt: Attempt) -> Result:
-        item = attempt.item
+    async def _attempt(self, attempt: Attempt, rank: float) -> Result:
+        assert self._scheduler
+        item, asked = attempt.item, time.monotonic()
         try:
-            return await self.executor.run(attempt)
+            async with self._scheduler.attempt(item, rank) as scheduled:
+                held = round(time.monotonic() - asked, 3) if scheduled else 0
+                return await self.executor.run(dataclasses.replace(attempt, scheduled=scheduled, held_seconds=held))
         except Fault as fault:  # the worker is gone, and could not write this to the log itself
             record = item.new_record(attempt.number)
             record.finished_at, record.usage = time.time(), self._usage[item.log_id]
@@ -128,6 +146,12 @@ class Dispatcher:
             with contextlib.suppress(OSError), contextlib.closing(Recorder(item.folder, record)) as recorder:
                 recorder.log(f"error {fault.kind}", fault.message)
             return Result(record, fault)
+
+    def _learn_from(self, item: Item, record: Record) -> None:
+        if record.has_verdict and record.steps and self._scheduler:
+            self.lengths.add(record.instance_id, record.working_seconds)
+            if self._has_direct_agent and item.config.make_agent().is_direct(item.config.sandbox):
+                self._scheduler.note_direct_agent(record.prompt_tokens / record.steps)
 
     def _note_direct_agent(self, item: Item) -> None:
         if not self._has_direct_agent and not item.saved and item.config.make_agent().is_direct(item.config.sandbox):

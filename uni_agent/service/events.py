@@ -11,7 +11,7 @@ from uni_agent.model.gate import EndpointChange
 from uni_agent.results.record import Record
 from uni_agent.usage import Usage
 
-PhaseName = Literal["setup", "ready", "model", "tools", "grading"]
+PhaseName = Literal["setup", "ready", "held", "model", "tools", "grading"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -84,6 +84,15 @@ class EndpointChanged(Event):
 
     type = "endpoint"
     change: EndpointChange
+
+
+@dataclass(frozen=True, slots=True)
+class CacheHits(Event):
+    """Prompt tokens that an engine has looked up in its prefix cache since it was last asked, for any client."""
+
+    type = "cache"
+    hits: int
+    queries: int
 
 
 @dataclass(frozen=True, slots=True)

@@ -61,6 +61,9 @@ class Session(Protocol):
     async def finish(self, recorder: Recorder) -> list[Any]:
         """End it, save its trajectories with the attempt's files, and return them. Called before grading."""
 
+    async def move(self, replica: str) -> None:
+        """Send its next requests to this replica. Never raises."""
+
     async def drop(self) -> None:
         """End it and keep nothing. Never raises."""
 
@@ -78,6 +81,16 @@ class Attempt:
     grading_tries: int
     sessions: SessionSource | None = None  # None: the agent calls the endpoint in its config
     usage: Usage = field(default_factory=Usage)  # of the attempts before this one
+    scheduled: bool = False  # its agent starts only when a Decision admits it
+    held_seconds: float = 0  # for which the scheduler kept its sandbox from starting
+
+
+@dataclass(frozen=True)
+class Decision:
+    """The scheduler's word on an attempt. It stands until the next, and never stops a request in flight."""
+
+    may_call_model: bool
+    replica: str  # as SessionOptions.replica of the gateway
 
 
 @dataclass

@@ -10,8 +10,10 @@ from typing import Any
 
 from uni_agent.config import RunEndpoint
 from uni_agent.errors import BadInput
+from uni_agent.model import Endpoint
 from uni_agent.service.item import SessionSource
 from uni_agent.service.options import GatewayOptions, ServiceOptions
+from uni_agent.service.scheduling.engines import Servers
 
 
 class Endpoints:
@@ -24,6 +26,12 @@ class Endpoints:
     def manifest(self) -> dict[str, Any]:
         """The settings that decide what the model is shown and how its replies are read, for a run's manifest."""
         return {}
+
+    async def servers(self, endpoint: Endpoint | None) -> Servers:
+        """The servers behind a rollout's endpoint, which is None if a gateway session gives it."""
+        assert endpoint
+        root = str(endpoint).rstrip("/").removesuffix("/v1")
+        return Servers((root,), endpoint.api_key)
 
     @contextlib.asynccontextmanager
     async def open(self, concurrency: int) -> AsyncIterator[SessionSource | None]:

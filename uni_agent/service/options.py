@@ -94,6 +94,9 @@ class ServiceOptions(GatewayOptions):
     )
     attempts: Annotated[Count, Flag("N", "most attempts for a rollout that meets infrastructure faults")] = 3
     outage_timeout: Annotated[Seconds, Flag("S", "how long to wait for an endpoint that goes away")] = 600
+    cache_tokens: Annotated[
+        int | None, Flag("N", "the KV cache of each replica, if the engine does not report it; 0: no scheduling by it")
+    ] = Field(None, ge=0)
     pause_timeout: Seconds = 3600  # only a program can pause, so this has no flag
     log_dir: Annotated[
         PathText, Flag("DIR", "folder for the journal and logs; '' for no files [UNI_AGENT_LOG_DIR]")

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import itertools
 import logging
 import os
 from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Callable, Iterable, Iterator, Mapping
 from typing import Any, Self
 
 from uni_agent.config import Resolver, TaskConfigFile
+from uni_agent.config.rows import TASK, dig
 from uni_agent.config.values import checked_row, with_sampling
 from uni_agent.errors import BadInput
 from uni_agent.executors import open_executor
@@ -81,7 +83,7 @@ class Service:
         concurrency = min(options.concurrency, most_rollouts or options.concurrency)
         settings = ExecutorSettings(concurrency, options.outage_timeout, options.pause_timeout)
         layout.make_log_dir(options.log_folder)
-        dispatcher = Dispatcher(concurrency, options.attempts, self.publish)
+        dispatcher = Dispatcher(self.mode, concurrency, self.publish)
         async with open_executor(options.workers, settings, dispatcher.receive) as dispatcher.executor:
             for spec in sandboxes:
                 await dispatcher.check_provider(spec)
@@ -118,9 +120,8 @@ class Service:
             raise BadInput(f"rows must be an iterable of rows, such as a list of dicts, not a {type(rows).__name__}.")
 
         async def items() -> AsyncGenerator[Item, None]:
-            number = 0
-            async for row in rows if isinstance(rows, AsyncIterable) else _as_async(rows):
-                for item in self._items(row, f"row {(number := number + 1)}", n, sampling):
+            async for number, row in self._numbered(rows):
+                for item in self._items(row, f"row {number}", n, sampling):
                     yield item
 
         return as_finished(items(), self._run, self._dispatcher.concurrency)
@@ -141,12 +142,27 @@ class Service:
         """Remove the sandboxes that earlier launches left under these labels. Call it before the first rollout."""
         await self._dispatcher.executor.remove_leftovers(list(specs))
 
+    def known_length(self, row: object) -> float:
+        """By how many seconds this row's last rollout was longer than the average; 0 if it has had none."""
+        return self._dispatcher.lengths.above_average(str(dig(row, *TASK.split("."), "metadata", "instance_id")))
+
     def publish(self, event: Event) -> None:
         if self._on_event:
             try:
                 self._on_event(event)
             except Exception:
                 log.exception("on_event raised an exception for a '%s' event. The rollouts go on.", event.type)
+
+    async def _numbered(self, rows: Iterable[Row] | AsyncIterable[Row]) -> AsyncIterator[tuple[int, Row]]:
+        """Of a list, which costs nothing to look through, the rows that are known to be long come first."""
+        numbers = itertools.count(1)
+        if isinstance(rows, AsyncIterable):
+            async for row in rows:
+                yield next(numbers), row
+            return
+        pairs: Iterable[tuple[int, Row]] = zip(numbers, rows, strict=False)
+        for pair in sorted(pairs, key=lambda each: -self.known_length(each[1])) if isinstance(rows, list) else pairs:
+            yield pair
 
     async def _run(self, item: Item) -> Rollout:
         return Rollout.of(await self.submit(item))
@@ -157,8 +173,3 @@ class Service:
         for index in range(n):
             log_id = layout.log_id(self.options.run_id, uid, index)
             yield Item(config, uid, index, log_id, self.options.log_folder, keep_work=True)
-
-
-async def _as_async(rows: Iterable[Row]) -> AsyncIterator[Row]:
-    for row in rows:
-        yield row

@@ -9,7 +9,7 @@ from collections.abc import AsyncIterator
 from uni_agent.errors import Fault, Kind
 from uni_agent.model.supervisor import Supervisor
 from uni_agent.service.events import Phase, PhaseName, Publish, Replied, Step
-from uni_agent.service.item import Attempt
+from uni_agent.service.item import Attempt, Decision, Session
 from uni_agent.usage import Usage
 
 
@@ -58,13 +58,31 @@ class AttemptSupervisor(Supervisor):
         self._pause = pause
         self._publish = publish
         self._requests = 0  # in flight; a CLI may have several
+        self._admitted = asyncio.Event()
+        self._replica = self._session_replica = ""  # as decided, and as the session was last told
+        self.session: Session | None = None
+        if not attempt.scheduled:
+            self._admitted.set()
+
+    def apply(self, decision: Decision) -> None:
+        self._replica = decision.replica
+        if decision.may_call_model:
+            self._admitted.set()
+        else:
+            self._admitted.clear()
+
+    async def admission(self) -> dict[str, str]:
+        """Wait until the agent may start. Returns the options that put its session on the chosen replica."""
+        self.enter("ready")
+        await self._admitted.wait()
+        self._session_replica = self._replica
+        return {"replica": self._replica} if self._replica else {}
 
     @contextlib.asynccontextmanager
     async def request(self) -> AsyncIterator[None]:
         self._requests += 1
-        if self._requests == 1:
-            self.enter("model")
         try:
+            await self._wait_if_held()
             await self._pause.wait()
             self._pause.request_started()
             try:
@@ -75,6 +93,17 @@ class AttemptSupervisor(Supervisor):
             self._requests -= 1
             if not self._requests:
                 self.enter("tools")
+
+    async def _wait_if_held(self) -> None:
+        """The scheduler sees to it that no hold lasts for ever."""
+        if held := not self._admitted.is_set():
+            self.enter("held")
+            await self._admitted.wait()
+        if held or self._requests == 1:
+            self.enter("model")
+        if self.session and self._session_replica != self._replica:
+            self._session_replica = self._replica
+            await self.session.move(self._replica)
 
     def replied(self, usage: Usage) -> None:
         self.usage += usage

@@ -48,6 +48,9 @@ class WorkerClient:
     def ready(self) -> bool:
         return not self._lost and not self._silent
 
+    def is_running(self, rollout_id: str) -> bool:
+        return rollout_id in self._running
+
     async def run(self, attempt: Attempt, pause: PauseState) -> Result:
         if self._lost:
             raise Fault(self._lost.kind, self._lost.message)

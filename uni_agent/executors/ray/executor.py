@@ -16,7 +16,7 @@ from uni_agent.executors.ray.connect import connect
 from uni_agent.model.gate import EndpointChange
 from uni_agent.sandbox import SandboxSpec
 from uni_agent.service.events import EndpointChanged, Event, Publish, WorkersChanged
-from uni_agent.service.item import Attempt, Result
+from uni_agent.service.item import Attempt, Decision, Result
 
 if TYPE_CHECKING:
     from uni_agent.executors.ray.client import WorkerClient
@@ -96,6 +96,11 @@ class RayExecutor:
             if turn.done() and not turn.cancelled() and not turn.exception():
                 turn.result().load -= 1
                 self._dispatch()
+
+    def decide(self, rollout_id: str, decision: Decision) -> None:
+        for worker in self._fleet.workers:
+            if worker.is_running(rollout_id):
+                worker.send("decide", rollout_id, decision)
 
     async def check_provider(self, spec: SandboxSpec) -> None:
         await asyncio.gather(*(worker.call_if_alive("check_provider", spec) for worker in self._fleet.workers))

@@ -99,7 +99,9 @@ class Fleet:
             if isinstance(error, TimeoutError):
                 late = f"no worker started on Ray node {node.address} within {START_TIMEOUT} s"
                 raise Fault(Kind.WORKER_DIED, late) from error
-            raise
+            if isinstance(error, BadInput | Fault) or not isinstance(error, Exception):
+                raise
+            raise Fault(Kind.WORKER_DIED, f"a worker did not start: {type(error).__name__}: {error}") from None
         self._failures[node.id] = 0
         return worker
 

@@ -8,10 +8,12 @@ import sys
 # By the name that is imported. Others, such as the tokenizer's, are named when they are first needed.
 PACKAGES = {
     "aiohttp": "aiohttp",
+    "filelock": "filelock",
     "orjson": "orjson",
     "pyarrow": "pyarrow",
     "pydantic": "pydantic",
     "rich": "rich",
+    "tenacity": "tenacity",
     "uvloop": "uvloop",
     "yaml": "pyyaml",
 }

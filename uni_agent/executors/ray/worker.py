@@ -21,7 +21,7 @@ from uni_agent.model.gate import EndpointChange
 from uni_agent.sandbox import SandboxSpec
 from uni_agent.sandbox.ownership import current_owner
 from uni_agent.service.events import Event
-from uni_agent.service.item import Attempt, Result
+from uni_agent.service.item import Attempt, Decision, Result
 
 REPORT_INTERVAL = 1  # a report goes out at least this often, which shows that the worker is alive
 EVENT_DELAY = 0.01  # events wait this long for others, to be sent in one batch
@@ -91,6 +91,9 @@ class Worker:
     def _cancel(self, rollout_id: str) -> None:
         if (task := self._tasks.get(rollout_id)) and not task.cancelling():
             task.cancel()
+
+    def _decide(self, rollout_id: str, decision: Decision) -> None:
+        self._executor.decide(rollout_id, decision)
 
     def _apply_change(self, change: EndpointChange) -> None:
         self._executor.pool.apply(change)

@@ -85,6 +85,7 @@ class Generation:
     sampling: Mapping[str, Any] = field(default_factory=dict)  # temperature, top_p and so on, by vLLM's names
     stop_ids: Sequence[int] = ()
     stream: bool = False  # whether anyone is waiting for the tokens one by one
+    replica: str | None = None  # the one that the session's owner has chosen, if any
 
 
 @dataclass(slots=True)

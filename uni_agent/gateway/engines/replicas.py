@@ -68,6 +68,10 @@ class Replica:
     waiting: dict[asyncio.Timeout, list[Replica]] = field(default_factory=dict)
 
 
+def _root(url: str) -> str:
+    return url.rstrip("/").removesuffix("/v1")
+
+
 class HttpEngine(Engine):
     probe_interval = 5.0
     probe_timeout = 10.0
@@ -75,9 +79,10 @@ class HttpEngine(Engine):
     silence_timeout = 3600.0  # a queue can be long, and an unstreamed reply sends nothing until it ends
 
     def __init__(self, urls: Sequence[str], key: str | None = None) -> None:
-        roots = dict.fromkeys(url.rstrip("/").removesuffix("/v1") for url in urls)
+        roots = dict.fromkeys(map(_root, urls))
         self._replicas = [Replica(root) for root in roots]
         self._assigned: dict[str, Replica] = {}
+        self._chosen: dict[str, str] = {}  # by session, the replica that its owner last asked for
         self._headers = {"Content-Type": "application/json"} | ({"Authorization": f"Bearer {key}"} if key else {})
         self._tasks: set[asyncio.Task[Any]] = set()
         self._monitor: asyncio.Task[None] | None = None
@@ -127,10 +132,24 @@ class HttpEngine(Engine):
         return False
 
     def release(self, session: str) -> None:
+        self._chosen.pop(session, None)
+        self._unassign(session)
+
+    def _follow_choice(self, session: str, url: str | None) -> None:
+        """Only a new choice moves the session, so that it does not return to a replica that has failed it."""
+        if url and self._chosen.get(session) != url:
+            self._chosen[session] = url
+            if chosen := next((each for each in self._replicas if each.url == _root(url)), None):
+                self._unassign(session)
+                self._assigned[session] = chosen
+                chosen.sessions += 1
+
+    def _unassign(self, session: str) -> None:
         if replica := self._assigned.pop(session, None):
             replica.sessions -= 1
 
     async def generate(self, generation: Generation) -> AsyncGenerator[Output, None]:
+        self._follow_choice(generation.session, generation.replica)
         untried, problem = list(self._replicas), "it hangs"
         while untried := [each for each in untried if not each.hung]:
             replica = self._route(generation.session, untried)
@@ -214,7 +233,7 @@ class HttpEngine(Engine):
         replica = self._assigned.get(session)
         if replica and replica.up and replica in untried:
             return replica
-        self.release(session)
+        self._unassign(session)
         replica = self._assigned[session] = min(untried, key=lambda each: (not each.up, each.running, each.sessions))
         replica.sessions += 1
         return replica

@@ -16,11 +16,13 @@ from uni_agent.config import RunEndpoint
 from uni_agent.errors import BadInput
 from uni_agent.gateway import Settings
 from uni_agent.gateway.engines import engine_class
+from uni_agent.model import Endpoint
 from uni_agent.service.gateways.pool import GatewayPool, check_model
 from uni_agent.service.gateways.process import gateway_process
 from uni_agent.service.item import SessionSource
 from uni_agent.service.mode import Endpoints
 from uni_agent.service.options import ServiceOptions
+from uni_agent.service.scheduling.engines import Servers
 
 ROLLOUTS_PER_GATEWAY = 64
 MAX_TEMPLATE = 16 << 20
@@ -61,6 +63,11 @@ class GatewayEndpoints(Endpoints):
                     "that the server has finished starting, and UNI_AGENT_ENGINE_KEY if it wants a key."
                 )
             yield pool.sessions
+
+    async def servers(self, endpoint: Endpoint | None) -> Servers:
+        settings = self.settings()
+        roots = dict.fromkeys(url.rstrip("/").removesuffix("/v1") for url in settings.engine_urls)
+        return Servers(tuple(roots), settings.engine_key)
 
     def settings(self) -> Settings:
         options = self._options

@@ -57,6 +57,11 @@ class GatewaySession:
             await self._save(trajectories, recorder)
         return trajectories
 
+    async def move(self, replica: str) -> None:
+        with contextlib.suppress(Fault):  # the next request will meet the same fault, and knows what to do
+            async with Admin(self._gateway, self._source.admin_key, DROP_TIMEOUT) as gateway:
+                await gateway.move(self._id, replica)
+
     async def drop(self) -> None:
         with contextlib.suppress(Fault):
             async with Admin(self._gateway, self._source.admin_key, DROP_TIMEOUT) as gateway:
