@@ -29,6 +29,8 @@ class Kind(StrEnum):
     SANDBOX_START = "sandbox_start"
     SANDBOX_DIED = "sandbox_died"
     SANDBOX_AUTH = "sandbox_auth"
+    SANDBOX_BUDGET = "sandbox_budget"
+    HOST_EXHAUSTED = "host_exhausted"
     IMAGE_MISSING = "image_missing"
     KIT_MISSING = "kit_missing"
     WORKER_DIED = "worker_died"
@@ -63,6 +65,8 @@ POLICY: dict[Kind, Policy] = {
     Kind.SANDBOX_START: Policy(retry=True),
     Kind.SANDBOX_DIED: Policy(retry=True),
     Kind.SANDBOX_AUTH: Policy(run_wide=True, mend="Check the sandbox provider's credentials."),
+    Kind.SANDBOX_BUDGET: Policy(halts=True, mend="Raise the spend limit of the sandbox provider's account."),
+    Kind.HOST_EXHAUSTED: Policy(retry=True, mend="Free some memory or disk, or lower --concurrency."),
     Kind.IMAGE_MISSING: Policy(),
     Kind.KIT_MISSING: Policy(run_wide=True, mend="Check the package manager's registry, or set agent.executable."),
     Kind.WORKER_DIED: Policy(retry=True),

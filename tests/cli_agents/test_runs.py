@@ -92,7 +92,8 @@ def test_a_direct_connection(tmp_path, name):
 
 
 def run_directly(folder, name):
-    """The sandbox shares this process's network, which is only loopback."""
+    """The model has an address that is not loopback, in this process's network, which leads nowhere else."""
+    subprocess.run(["ip", "address", "add", "10.9.9.9/32", "dev", "lo"], check=True)
     agent = {
         "name": name,
         "connection": "direct",
@@ -107,6 +108,9 @@ def run_directly(folder, name):
         return replay("touch done", MINI_SUBMIT if "Task a." in request.prompt else Turn(status=403))(request)
 
     with ScriptedModel(policy) as model:
+        assert "cannot connect directly to the host's loopback" in space.run(model=model).out
+    requests.clear()
+    with ScriptedModel(policy, host="10.9.9.9") as model:
         run = space.run(model=model)
     records = [json.loads((run.folder(index) / "record.json").read_text()) for index in (0, 1)]
     seen = {

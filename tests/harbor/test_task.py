@@ -2,7 +2,6 @@
 
 import hashlib
 import random
-import socket
 
 import pytest
 
@@ -49,9 +48,8 @@ async def test_variables_come_only_from_what_the_user_granted(tmp_path, monkeypa
 
 @pytest.mark.parametrize(("toml", "reaches"), [("", True), (OFFLINE, False)])
 async def test_the_network_is_on_unless_the_task_says_otherwise(tmp_path, toml, reaches):
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        test = passes_if(f"(: </dev/tcp/127.0.0.1/{server.getsockname()[1]})")
-        assert (await attempt(write_task(tmp_path / "a", toml, test)))[0].resolved == reaches
+    test = passes_if("grep -q tap0 /proc/net/route")
+    assert (await attempt(write_task(tmp_path / "a", toml, test)))[0].resolved == reaches
 
 
 async def test_an_unbuilt_dockerfile_gives_its_workdir_and_a_flag(tmp_path):

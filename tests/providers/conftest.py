@@ -16,6 +16,7 @@ def nothing_of_this_machine(request, monkeypatch, tmp_path):
         if name.startswith(CLOUD_SETTINGS) or name.lower() in ("http_proxy", "https_proxy", "docker_context"):
             monkeypatch.delenv(name)
     monkeypatch.setenv("DOCKER_HOST", f"unix://{tmp_path}/no-daemon")
+    monkeypatch.setenv("MODAL_MAX_THROTTLE_WAIT", "")  # which the provider sets, so it must be restored
     monkeypatch.setenv("MODAL_CONFIG_PATH", f"{tmp_path}/no-modal.toml")
     monkeypatch.setenv("XDG_CACHE_HOME", f"{tmp_path}/cache")
     monkeypatch.setenv("UNI_AGENT_IMAGES", f"{tmp_path}/images")

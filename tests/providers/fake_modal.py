@@ -41,6 +41,8 @@ class Cloud:
     uploads: list = dataclasses.field(default_factory=list)
     volumes: dict = dataclasses.field(default_factory=dict)
     refusals: list = dataclasses.field(default_factory=list)  # raised by the next requests to create
+    build_failures: list = dataclasses.field(default_factory=list)  # the messages of the next builds
+    python_path: str = "/pkg/:/root/"  # Modal's own entries, after any of the image's
     lose_answer: bool = False
     token_is_good: bool = True
     broken: bool = False  # output streams fail at their next chunk
@@ -104,6 +106,8 @@ class Image:
     @like(REAL.Image, "build")
     async def build(self, app):
         cloud.builds.append(self.tag)
+        if cloud.build_failures:
+            raise exception.ImageBuildError(cloud.build_failures.pop(0), "im-fake")
         words = ["build", "-t", self.tag, str(self.folder)] if self.folder else ["image", "inspect", self.tag]
         if not (await DOCKER.run(*words)).ok:
             raise exception.ImageBuildError(
@@ -197,6 +201,7 @@ class Sandbox:
         if cloud.refusals:
             raise cloud.refusals.pop(0)
         flags = [f"--label={key}={value}" for key, value in {**given["tags"], "fake-modal": "1"}.items()]
+        flags.append(f"--env=PYTHONPATH={cloud.python_path}")
         made = await DOCKER.run("run", "-d", "--stop-signal=KILL", "--network=none", *flags, given["image"].tag, *args)
         assert made.ok, made.stderr
         if cloud.lose_answer:

@@ -5,6 +5,7 @@ import shutil
 
 import pytest
 
+from tests.sandbox.test_limits import GREEDY
 from tests.support.podman import DEBIAN
 from uni_agent.errors import BadInput, Fault, Kind, Wrecked
 from uni_agent.sandbox import KITS, Sandbox, SandboxSpec
@@ -40,7 +41,7 @@ async def test_settings_reach_the_container(docker, tmp_path):
         assert (await Shell(sandbox).run("id -un", timeout=60, limit=100)).output == b"nobody\n"
     assert found["Name"].startswith("/mine-")
     # This engine has no cgroups to enforce limits with, so they are read off the command that it accepted.
-    assert "--network none --memory=1610612736 --memory-swap=1610612736 --cpus=0.5" in calls("run")[0]
+    assert "--network none --memory=1610612736 --memory-swap=1610612736 --cpus=0.5 --pids-limit=" in calls("run")[0]
     assert not calls("exec"), "processes go over the socket"
 
 
@@ -166,3 +167,23 @@ async def test_out_of_memory_is_what_the_daemon_reports(docker, monkeypatch):
         with pytest.raises(Wrecked) as wreck:
             await sandbox.exec("true")
     assert wreck.value.flag == "out_of_memory"
+
+
+@pytest.mark.parametrize("name", ["many small ones", "processes", "files"])
+async def test_limits_hold_on_an_engine_without_cgroups(docker, name):
+    limits, flag, command = GREEDY[name]
+    async with Sandbox(spec(options=limits)) as sandbox:
+        assert "no cgroups" in sandbox.provider.describe_limits()
+        with pytest.raises(Wrecked) as wreck:
+            await sandbox.exec(f"{command}\nsleep 999", timeout=300)
+    assert wreck.value.flag == flag and not docker.containers()
+
+
+async def test_default_limits_are_asked_for_unless_run_args_sets_them(docker, tmp_path):
+    options, calls = watched_client(tmp_path)
+    for run_args in ([], ["-m", "9g", "--pids-limit=77"]):
+        async with Sandbox(spec(options={**options, "run_args": run_args, "disk_gb": 1})) as sandbox:
+            assert (await sandbox.exec("ulimit -f; cat /proc/self/oom_score_adj")).text == "1048576\n1000\n"
+    default, overridden = calls("run")
+    assert "--memory=" in default and "--pids-limit=" in default
+    assert "--memory" not in overridden and overridden.count("--pids-limit=") == 1

@@ -106,3 +106,36 @@ async def test_a_dockerfile_is_built_once(modal_cloud):
         "built"
     ] * 2
     assert len(modal_cloud.builds) == 1
+
+
+async def test_resources_are_requested_by_default(modal_cloud):
+    await use(spec())
+    assert {"cpu": 2, "memory": 4096}.items() <= modal_cloud.created[0][1].items()
+
+
+async def test_modals_python_path_is_kept_out_and_the_images_stays(modal_cloud):
+    for modal_cloud.python_path, seen in (("/pkg/:/root/", "unset"), ("/a:/pkg/:/root/:/b", "/a:/b"), ("/root",) * 2):
+        assert (await use(spec(), 'printf %s "${PYTHONPATH-unset}"')).text == seen
+
+
+async def test_a_spend_limit_stops_the_run_at_once(modal_cloud, docker):
+    modal_cloud.refusals = [sdk().exception.ResourceExhaustedError("Workspace has exceeded its spend limit")] * 2
+    with pytest.raises(Fault, match="spend limit") as refused:
+        await use(spec())
+    assert refused.value.policy.halts and len(modal_cloud.created) == 1
+    assert sdk().config.config.get("max_throttle_wait") == 10  # or the SDK might retry it without end
+    modal_cloud.refusals, modal_cloud.reason = [], "spend_limit"
+    async with Sandbox(spec()) as sandbox:
+        docker.run("rm", "--force", *docker.containers())
+        with pytest.raises(Fault, match="spend limit") as ended:
+            await sandbox.exec("true")
+    assert ended.value.policy.halts
+
+
+async def test_an_interrupted_build_is_repeated_and_a_broken_one_only_once(modal_cloud):
+    modal_cloud.build_failures = ["Image build for im-1 failed."] * 2
+    with pytest.raises(Fault) as failure:
+        await use(spec())
+    assert (failure.value.kind, len(modal_cloud.builds)) == (Kind.IMAGE_MISSING, 2)
+    modal_cloud.build_failures = ["Image build for im-1 terminated due to external shut-down. Please try again."] * 2
+    assert (await use(spec())).ok

@@ -4,7 +4,6 @@ import asyncio
 import json
 import os
 import shutil
-import socket
 import subprocess
 import sys
 import tempfile
@@ -15,7 +14,7 @@ import pytest
 from tests.support.parts import ROOT, program
 from tests.support.runs import Workspace, processes_naming
 from uni_agent.errors import Fault, Kind
-from uni_agent.sandbox import ProviderConfig, Sandbox, SandboxSpec
+from uni_agent.sandbox import Sandbox, SandboxSpec
 from uni_agent.sandbox.providers.local import bwrap
 
 
@@ -49,13 +48,6 @@ async def test_nothing_of_the_host_shows(tmp_path, monkeypatch, either_bwrap):
             assert (await sandbox.exec("test -w /proc/sys/kernel/hostname || mount -t tmpfs x /tmp")).status != 0
 
 
-@pytest.mark.parametrize("network", [False, True])
-async def test_the_network_is_off_unless_asked_for(network):
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        async with Sandbox(SandboxSpec(network=network)) as sandbox:
-            assert (await sandbox.exec(f": >/dev/tcp/localhost/{server.getsockname()[1]}")).ok == network
-
-
 async def test_writes_never_reach_the_image_or_another_sandbox(tmp_path, either_bwrap):
     rootfs = tmp_path / "images/some_image_v1/rootfs"
     (rootfs / "work").mkdir(parents=True)
@@ -74,12 +66,6 @@ async def test_a_missing_image_names_its_folder():
     with pytest.raises(Fault, match="images/no_such") as caught:
         await Sandbox(SandboxSpec(image="no/such:latest")).__aenter__()
     assert caught.value.kind is Kind.IMAGE_MISSING
-
-
-async def test_memory_gb():
-    async with Sandbox(SandboxSpec(options=ProviderConfig(memory_gb=0.2))) as sandbox:
-        assert (await sandbox.exec("python3 -c 'bytearray(50 << 20)'")).ok
-        assert "MemoryError" in (await sandbox.exec("ulimit -d unlimited; python3 -c 'bytearray(300 << 20)'")).text
 
 
 async def test_daemons_and_awkward_folders_are_gone_afterwards():

@@ -132,7 +132,7 @@ async def test_bashrc_is_read_and_a_broken_one_is_survived(sandbox):
 
 
 async def test_a_dead_sandbox_is_a_fault_not_output(sh, sandbox):
-    asyncio.get_running_loop().call_later(0.1, os.kill, sandbox.provider._pid, signal.SIGKILL)
+    asyncio.get_running_loop().call_later(0.1, os.kill, sandbox.provider._init, signal.SIGKILL)
     with pytest.raises(Fault) as caught:
         await sh("sleep 999")
     assert caught.value.kind is Kind.SANDBOX_DIED

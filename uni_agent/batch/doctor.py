@@ -96,7 +96,9 @@ async def _try_sandbox(row: RolloutConfig) -> str:
         done = await Shell(sandbox).run("echo ok", timeout=120, limit=1000)
         if not done.output.endswith(b"ok\n"):
             raise Fault(Kind.SETUP_FAILED, f"`echo ok` gave status {done.status} and {done.output!r}")
-    return f"{f'image {spec.image}' if spec.image else 'it'} starts, task and agent are set up, and a shell answers"
+        limits = sandbox.provider.describe_limits()
+    works = f"{f'image {spec.image}' if spec.image else 'it'} starts, task and agent are set up, and a shell answers"
+    return f"{works}. {limits}" if limits else works
 
 
 async def _try_session(row: RolloutConfig, sessions: SessionSource) -> str:

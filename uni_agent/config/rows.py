@@ -9,7 +9,7 @@ from uni_agent.plugins import is_import_path
 from uni_agent.schema import KeyProblem
 
 TASK = "extra_info.tools_kwargs.task"
-RESOURCES = ("memory_gb", "cpu", "memory")
+RESOURCES = ("memory_gb", "cpu", "memory", "pids", "disk_gb")
 YAML_ONLY = (
     ("allow_answer_in_prompt",),
     ("agent", "model", "headers"),

@@ -36,7 +36,7 @@ NEVER_THE_AGENTS = (Kind.OUTAGE, Kind.MODEL_AUTH)  # no request can bring these 
 class Relay:
     def __init__(self, link: ModelLink) -> None:
         self.link = link
-        self.key = f"tunnel-{secrets.token_hex(16)}"  # a sandbox with its network on may share loopback with others
+        self.key = f"tunnel-{secrets.token_hex(16)}"  # a third party's sandboxes may share their loopback
         self.fault: Fault | None = None  # why the agent's latest request for a reply failed, if it did
         self._backing_off = contextlib.ExitStack()  # stops the clock from a broken reply until the client asks again
         self._cut_offs = 0  # in a row

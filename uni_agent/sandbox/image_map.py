@@ -11,6 +11,7 @@ from pydantic import AfterValidator
 from uni_agent.errors import BadInput
 
 DEFAULT_IMAGE = "python:3.12"  # of a container provider, for a row that names none
+NETWORK_TROUBLE = r"i/o timeout|connection (refused|reset)|handshake timeout|temporary failure|connect to the Docker"
 _REFERENCE = re.compile(r"(?!.*://)[A-Za-z0-9][A-Za-z0-9._:/@+-]{0,511}")
 
 

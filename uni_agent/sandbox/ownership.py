@@ -27,11 +27,15 @@ def is_abandoned(labels: Mapping[str, str], run: str | None) -> bool:
     """
     if RUN not in labels or run not in (None, labels[RUN]):
         return False
-    machine, _, process = labels.get(OWNER, "").partition("-")
+    died = has_died(labels.get(OWNER, ""))
+    return run is not None if died is None else died
+
+
+def has_died(owner: str) -> bool | None:
+    """Whether the process with this owner label has ended, or None if it cannot be seen from here."""
+    machine, _, process = owner.partition("-")
     pid, _, started = process.partition("-")
-    if machine != _machine_id() or not pid.isdecimal():
-        return run is not None
-    return _start_time(int(pid)) != started
+    return _start_time(int(pid)) != started if machine == _machine_id() and pid.isdecimal() else None
 
 
 @functools.cache

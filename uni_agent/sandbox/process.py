@@ -9,6 +9,7 @@ from uni_agent.sandbox.channel import Channel
 from uni_agent.sandbox.quoting import quote
 
 KILLED = 137
+BY_SIGNAL = {129, 130, KILLED, 143}  # the statuses after SIGHUP, SIGINT, SIGKILL and SIGTERM
 TAG = "UNI_AGENT_JOB"  # in the environment of a command's processes, so that those which leave its tree are found
 
 

@@ -11,7 +11,7 @@ from typing import ClassVar, Protocol
 
 from uni_agent import plugins
 from uni_agent.sandbox.ownership import OWNER, RUN, current_owner
-from uni_agent.schema import Amount, Config
+from uni_agent.schema import Amount, Config, Count
 
 BUILTIN = {
     "local": "uni_agent.sandbox.providers.local.provider:LocalProvider",
@@ -29,6 +29,8 @@ class ProviderConfig(Config):
 
     memory_gb: Amount | None = None
     cpu: Amount | None = None
+    pids: Count | None = None
+    disk_gb: Amount | None = None
 
 
 @dataclass(frozen=True)
@@ -108,7 +110,18 @@ class Provider(ABC):
 
     @abstractmethod
     async def check(self) -> None:
-        """Return if the sandbox is sound. Raise a Fault if it is gone, or Wrecked if it ran out of memory."""
+        """Return if the sandbox is alive and nothing outside it has disturbed it. A failing grade counts only then.
+
+        Raise a Fault if it is gone or the host has harmed it, and Wrecked if it died of one of its own limits.
+        """
+
+    def limits_reached(self) -> list[str]:
+        """A flag for each of its own limits that the sandbox had run into by the last `check`."""
+        return []
+
+    def describe_limits(self) -> str:
+        """The started sandbox's limits and what enforces them, for `doctor`."""
+        return ""
 
     @abstractmethod
     async def stop(self) -> None:

@@ -12,7 +12,7 @@ from uni_agent.errors import Fault, Kind, Wrecked
 from uni_agent.retries import backoff
 from uni_agent.sandbox.channel import LOOP, Channel
 from uni_agent.sandbox.output import HeadTail
-from uni_agent.sandbox.process import KILLED, TAG, ExecResult, Process, kill_script, wrap
+from uni_agent.sandbox.process import BY_SIGNAL, KILLED, TAG, ExecResult, Process, kill_script, wrap
 from uni_agent.sandbox.provider import SandboxSpec, load_provider
 from uni_agent.sandbox.quoting import exports, quote
 from uni_agent.timeouts import Timeout
@@ -42,6 +42,8 @@ class Sandbox:
         self.env: dict[str, str] = {}
         self.user: str | None = None
         self.activate = ""  # bash that an agent's shell runs after ~/.bashrc
+        self.killed_commands = 0  # those that a signal ended, from within or from outside; our timeouts do not count
+        self._has_run_bash = False
         self._channels: set[Channel] = set()
         self._idle: dict[str, Channel] = {}
         self._tasks: set[asyncio.Task[None]] = set()
@@ -100,14 +102,18 @@ class Sandbox:
                 async with Timeout(SPAWN_TIMEOUT):
                     channel = Channel(await self.provider.spawn(LOOP))
                     self._channels.add(channel)
-                    if await channel.wait_ready() and (not user or await _switch_user(channel, user)):
-                        return channel
+                    if await channel.wait_ready():
+                        self._has_run_bash = True
+                        if not user or await _switch_user(channel, user):
+                            return channel
             except TimeoutError:
                 await self.provider.check()
                 raise Fault(Kind.SANDBOX_DIED, f"the sandbox started no process in {SPAWN_TIMEOUT} s") from None
             await self.close_channel(channel)
             await asyncio.sleep(backoff(failures, first=0.15))
             await self.provider.check()
+        if not self._has_run_bash:  # so no agent or patch can be the cause
+            raise Fault(Kind.SANDBOX_START, "bash does not start in the new sandbox")
         raise Wrecked("sandbox_wrecked", f"bash does not start in the sandbox{f' as user {user}' if user else ''}")
 
     async def close_channel(self, channel: Channel) -> None:
@@ -176,6 +182,7 @@ class Sandbox:
                 self._idle[user] = process.channel
             else:
                 self.retire(process.channel)
+        self.killed_commands += process.status in BY_SIGNAL
         if process.lost:
             await self.check()
 
@@ -214,7 +221,7 @@ class Sandbox:
         """Run a script of ours as the image's user, and give up on it after a while."""
         async with self.start_process(script, user="", tidy=True) as process:
             with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(30):
+                async with Timeout(30):
                     await process.drain(lambda _: None)
 
     async def check(self) -> None:

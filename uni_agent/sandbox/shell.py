@@ -81,6 +81,7 @@ class Shell:
         except TimeoutError:
             status, timed_out = await self._interrupt(channel, output), True
         self._busy = False
+        self._sandbox.killed_commands += lost_before or (status == KILLED and not timed_out)
         if not self._channel and not self._state:
             await self._sandbox.check()
         return ShellResult(output.value(), status, timed_out, lost_before or not (self._channel or self._state))
@@ -175,7 +176,7 @@ class Shell:
                 f"kill -STOP {self._pid}; kill -USR2 {self._pid}\n{kill}\nkill -CONT {self._pid}"
             )
             with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(GRACE):
+                async with Timeout(GRACE):
                     await self._exchange(channel, b":", output)
                     return KILLED
         await self._kill_shell(channel)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import dataclasses
+import functools
 import time
 import traceback
 from collections.abc import AsyncIterator
@@ -18,6 +19,7 @@ from uni_agent.results import layout
 from uni_agent.results.record import FORMAT_VERSION, Outcome, Record, Stop
 from uni_agent.results.recorder import Recorder
 from uni_agent.sandbox import Sandbox, SandboxSpec
+from uni_agent.service import grading
 from uni_agent.service.episode import run_episode
 from uni_agent.service.item import Attempt, Result, Work
 from uni_agent.service.supervision import AttemptSupervisor
@@ -110,19 +112,22 @@ class _Stages:
                 await self.task.prepare(sandbox)
                 await self.agent.prepare(sandbox)
             await self._work(sandbox)
+            unexplained_kill = sandbox.killed_commands > 0 and self.record.stop_reason != Stop.WRECKED
             try:
                 patch = await self._take_patch(sandbox)
                 if self.task.graded_by_patch:
                     _save_record(self.recorder)  # if the run stops from here on, a resume only grades the patch
                 else:
-                    grade = await self._grade(sandbox, patch)
+                    grade = await self._grade_in_place(sandbox, patch)
             except Wrecked as wreck:
                 grade = self._ruined(wreck)
             except Fault as fault:
                 if self.record.stop_reason != Stop.WRECKED or fault.policy.halts:
                     raise
                 grade = Grade(resolved=False)  # the agent took the sandbox down with it
-        return self._conclude(grade or await self._grade_in_fresh_sandbox(patch))
+            flags = sandbox.provider.limits_reached() or ["process_killed"] * unexplained_kill
+        grade = grade or await self._grade_in_fresh_sandbox(patch)
+        return self._conclude(grade if grade.resolved else grading.with_flags(grade, *flags))
 
     @contextlib.asynccontextmanager
     async def _sandbox(self, spec: SandboxSpec, phase: str) -> AsyncIterator[Sandbox]:
@@ -173,28 +178,36 @@ class _Stages:
 
     async def _take_patch(self, sandbox: Sandbox) -> bytes | None:
         with self.recorder.timed("grading"):
-            patch = self.work.patch = await self.task.take_patch(sandbox)
+            patch = self.work.patch = await grading.take_patch(sandbox, lambda: self.task.take_patch(sandbox))
         if patch is not None:
             self.recorder.save(layout.PATCH, patch)
             await sandbox.provider.check()  # a full disk may have kept the agent's edits from landing
         return patch
 
-    async def _grade(self, sandbox: Sandbox, patch: bytes | None) -> Grade:
+    async def _run_tests(self, sandbox: Sandbox, patch: bytes | None) -> grading.TestRun:
         with self.recorder.timed("grading"):
-            grade = await self.task.grade(sandbox, patch)
-            if not grade.resolved:
-                await sandbox.provider.check()  # a failure counts only in a sound sandbox
-        return grade
+            return await grading.run_tests(sandbox, lambda: self.task.grade(sandbox, patch), self.recorder.log)
+
+    async def _grade_in_place(self, sandbox: Sandbox, patch: bytes | None) -> Grade:
+        async def again() -> grading.TestRun | None:
+            try:
+                return await self._run_tests(sandbox, patch)
+            except Fault:  # such as the end of the sandbox's lifetime: killing the tests must not earn an attempt
+                return None
+
+        return await grading.repeat_if_killed(await self._run_tests(sandbox, patch), again, self.recorder.log)
 
     async def _grade_in_fresh_sandbox(self, patch: bytes | None) -> Grade:
+        run = functools.partial(self._run_tests_in_fresh_sandbox, patch)
+        return await grading.repeat_if_killed(await run(), run, self.recorder.log)
+
+    async def _run_tests_in_fresh_sandbox(self, patch: bytes | None) -> grading.TestRun:
         """A grading sandbox that fails costs another grading, never another go for the agent."""
         tries = 0
         while True:
             try:
                 async with self._sandbox(self.config.grading_sandbox, "grading") as sandbox:
-                    return await self._grade(sandbox, patch)
-            except Wrecked as wreck:
-                return self._ruined(wreck)
+                    return await self._run_tests(sandbox, patch)
             except Fault as fault:
                 if fault.policy.halts:
                     raise

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import re
 import shlex
 from abc import abstractmethod
 from collections.abc import AsyncIterator, Mapping
@@ -29,6 +30,8 @@ MAX_EVENT = 64 << 20
 SIGNALLED = 128  # an exit status above this is that of a process which a signal has ended
 MODEL_FAULTS = ("model_", "rate_limited")  # the start of their kinds
 A_WEEK = 7 * 24 * 3600
+
+LOOPBACK_URL = re.compile(r"\w+://([^/@]*@)?(localhost|127[.\d]+|0\.0\.0\.0|\[::1?\])(:|/|$)", re.IGNORECASE)
 
 
 class CliConfig(AgentConfig):
@@ -142,6 +145,9 @@ class CliAgent(Agent[Settings]):
         link, installed, sandbox = episode.model, self.installed, episode.sandbox
         episode.recorder.record.agent_version = installed.version
         direct = self.is_direct(sandbox.spec)
+        if direct and sandbox.spec.provider == "local" and LOOPBACK_URL.match(link.endpoint.base_url):
+            fix = "Remove agent.connection, or use another address of this machine"
+            raise Fault(Kind.SETUP_FAILED, f"a local sandbox cannot connect directly to the host's loopback. {fix}")
         server = await link.server(DIALECTS[self.wire()].route, needs_tools=direct)
         self.transcript = Transcript(episode.recorder, link.meter if direct else None)
         if direct:

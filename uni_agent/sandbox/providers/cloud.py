@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import importlib.util
-import math
+import logging
 import os
 import re
 import threading
@@ -15,11 +15,14 @@ from typing import TypeVar
 from uni_agent.errors import BadInput, Fault
 from uni_agent.retries import retry
 from uni_agent.sandbox.provider import SandboxSpec
+from uni_agent.sandbox.providers.settings import startup_concurrency, startup_timeout
 from uni_agent.sandbox.sharing import shared
 
 LONGEST_LIFE = 24 * 3600  # on both clouds
 THROTTLED_TRIES = 720  # 30 s apart, so 6 hours: a quota frees up as other rollouts end, which can take that long
 T = TypeVar("T")
+
+log = logging.getLogger("uni_agent.sandbox")
 
 
 class Throttled(Fault):
@@ -50,24 +53,6 @@ def credential(*names: str) -> str:
     return ""
 
 
-def _setting(name: str, default: float) -> float:
-    try:
-        value = float(os.environ.get(name) or default)
-    except ValueError:
-        value = 0
-    if not 0 < value < math.inf:
-        raise BadInput(f"{name} must be a number above 0. Correct it, or unset it for {default:g}.")
-    return value
-
-
-def startup_timeout() -> float:
-    return _setting("SANDBOX_STARTUP_TIMEOUT", 600)
-
-
-def startup_concurrency() -> int:
-    return math.ceil(_setting("SANDBOX_STARTUP_CONCURRENCY", 64))
-
-
 def startup_slot() -> asyncio.Semaphore:
     size = startup_concurrency()
     return shared(("startup slots", size), lambda: asyncio.Semaphore(size))
@@ -81,6 +66,11 @@ def check_limits(spec: SandboxSpec) -> None:
             f"a {spec.provider} sandbox lives {LONGEST_LIFE} s at most, and this one needs {spec.lifetime:.0f} s. "
             "Lower sandbox.runtime_timeout, or agent.run_timeout and eval_timeout."
         )
+
+
+def warn_of_unused_limits(spec: SandboxSpec) -> None:
+    if spec.options.pids or spec.options.disk_gb:
+        log.warning("sandbox_kwargs.pids and disk_gb have no effect on %s, which sets its own limits.", spec.provider)
 
 
 class RateLimiter:

@@ -12,7 +12,7 @@ from uni_agent.errors import Fault
 from uni_agent.sandbox.build_context import validate_context
 from uni_agent.sandbox.image_map import check_reference
 from uni_agent.sandbox.ownership import OWNER, is_abandoned
-from uni_agent.sandbox.provider import Provider, ProviderConfig, SandboxSpec
+from uni_agent.sandbox.provider import Provider, ProviderConfig, SandboxSpec, Stream
 
 SERIAL = "uni-agent.sandbox"  # a label that finds a sandbox when the request that created it got no answer
 
@@ -44,17 +44,21 @@ class ContainerProvider(Provider):
 
     async def output_of(self, script: str) -> str:
         """Run a short script of the provider's own, and return what it printed."""
-        stream = await self.spawn(script)
-        try:
-            output = b""
-            while data := await stream.read():
-                output += data
-            return output.decode(errors="replace").removesuffix("\n")
-        finally:
-            await stream.close()
+        return await read_all(await self.spawn(script))
 
     async def succeeds(self, script: str) -> bool:
         return await self.output_of(f"{{ {script}; }} >/dev/null && echo yes") == "yes"
+
+
+async def read_all(stream: Stream) -> str:
+    """A process's whole output, without its last newline."""
+    try:
+        output = b""
+        while data := await stream.read():
+            output += data
+        return output.decode(errors="replace").removesuffix("\n")
+    finally:
+        await stream.close()
 
 
 async def finish_creation(request: asyncio.Task[None] | None, timeout: float) -> None:

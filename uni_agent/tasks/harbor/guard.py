@@ -64,7 +64,7 @@ class Guard:
         self._can_lock = agent_user not in ("", verifier_user)
         self._before: set[str] = set()
         self._image_tests = f"/.uni-agent-{os.urandom(6).hex()}"  # a copy of the /tests that the image came with
-        self.found_reward = self.found_processes = self.stopped_processes = False
+        self.found_reward = self.found_processes = self.stopped_processes = self._has_tested = False
 
     async def before_agent(self) -> None:
         script = f"[ ! -d /tests ] || cp -a /tests/. {self._image_tests}\nset +e\n{PROCESSES}true"
@@ -76,7 +76,8 @@ class Guard:
         A process of the agent's that could read or change them is stopped, unless the task needs running processes.
         """
         seen = await self._look(LEFT)
-        self.found_reward = "left" in seen
+        self.found_reward |= "left" in seen and not self._has_tested  # tests that run again find their own reward
+        self._has_tested = True
         self.found_processes = running = bool(seen - {"left"})
         if running:
             decoys = ["test.sh", *itertools.islice(tests, MOST_DECOYS)]

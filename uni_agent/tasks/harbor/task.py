@@ -77,8 +77,6 @@ class HarborTask(Task[HarborMetadata]):
                 f"the task runs as the user '{user}', and the local provider has only root. "
                 "Use --set sandbox.provider=docker.",
             )
-        if spec.options.cpu:
-            _warn_once("the local provider does not hold a task to its `cpus`. For that: --set sandbox.provider=docker")
 
     def _unbuilt(self, spec: SandboxSpec) -> bool:
         return bool(self.metadata.build) and not load_provider(spec.provider).can_build

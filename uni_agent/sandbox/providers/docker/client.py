@@ -10,6 +10,10 @@ from uni_agent.sandbox.providers.programs import Program
 from uni_agent.sandbox.sharing import once
 
 
+def has_flag(words: tuple[str, ...], *flags: str) -> bool:
+    return any(word.partition("=")[0] in flags for word in words)
+
+
 class Client(Program):
     def require(self) -> None:
         if not shutil.which(self.program):

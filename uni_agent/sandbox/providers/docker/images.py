@@ -7,11 +7,9 @@ from collections.abc import Mapping
 
 from uni_agent.errors import Fault, Kind
 from uni_agent.sandbox.build_context import context_folder, context_hash
-from uni_agent.sandbox.image_map import is_absent, qualified
+from uni_agent.sandbox.image_map import NETWORK_TROUBLE, is_absent, qualified
 from uni_agent.sandbox.providers.docker.client import Client
 from uni_agent.sandbox.providers.programs import fetch, image_lock
-
-NETWORK_TROUBLE = r"i/o timeout|connection (refused|reset)|handshake timeout|temporary failure|connect to the Docker"
 
 
 def build_tag(files: Mapping[str, bytes], platform: list[str]) -> str:

@@ -5,8 +5,9 @@ from __future__ import annotations
 import asyncio
 import functools
 import os
+import time
 import weakref
-from collections.abc import Hashable
+from collections.abc import Awaitable, Callable, Hashable
 from typing import Annotated, Literal
 
 from pydantic import Field, field_validator
@@ -16,16 +17,28 @@ from uni_agent.retries import retry
 from uni_agent.sandbox.image_map import DEFAULT_IMAGE, platform_of
 from uni_agent.sandbox.ownership import OWNER, RUN
 from uni_agent.sandbox.provider import KITS, ProviderConfig, SandboxSpec, Stream
-from uni_agent.sandbox.providers.container import ContainerProvider, LabelFilter, finish_creation, main_process
+from uni_agent.sandbox.providers import settings
+from uni_agent.sandbox.providers.cgroups import Counters
+from uni_agent.sandbox.providers.container import (
+    ContainerProvider,
+    LabelFilter,
+    finish_creation,
+    main_process,
+    read_all,
+)
 from uni_agent.sandbox.providers.docker import images
-from uni_agent.sandbox.providers.docker.client import Client
-from uni_agent.sandbox.providers.docker.transport import WRAPPER, ProgramTransport, SocketTransport
+from uni_agent.sandbox.providers.docker.client import Client, has_flag
+from uni_agent.sandbox.providers.docker.limits import ContainerLimits, Engine
+from uni_agent.sandbox.providers.docker.transport import ENDED, WRAPPER, ProgramTransport, SocketTransport
+from uni_agent.sandbox.providers.host import Resource
 from uni_agent.sandbox.providers.programs import TIMEOUT
+from uni_agent.sandbox.providers.watchdog import Watchdog
 from uni_agent.sandbox.quoting import quote
 from uni_agent.sandbox.sharing import forget, once, shared
 from uni_agent.schema import Text
 
 STARTS_AT_ONCE = 16  # a run that is stopped must wait for these
+CANNOT_FORK = (126, 254)  # how bash exits then, by its version
 HOST_KITS = "/.uni-agent/host-kits"
 Word = Annotated[Text, Field(pattern=r"^[^\x00]*$")]
 
@@ -43,17 +56,34 @@ class DockerConfig(ProviderConfig):
     @classmethod
     def _leave_our_flags(cls, words: tuple[str, ...]) -> tuple[str, ...]:
         for flag, key in (("--name", "container_name"), ("--entrypoint", "entrypoint"), ("--pull", "pull_policy")):
-            if _has_flag(words, flag):
+            if has_flag(words, flag):
                 raise ValueError(f"may not hold {flag}. Set sandbox_kwargs.{key} instead.")
         return words
 
 
-def _has_flag(words: tuple[str, ...], *flags: str) -> bool:
-    return any(word.partition("=")[0] in flags for word in words)
-
-
 def _options(options: ProviderConfig) -> DockerConfig:
     return options if isinstance(options, DockerConfig) else DockerConfig(**options.model_dump())
+
+
+class _CheckedStream:
+    """An engine reports a process that the container's own limits kept from running as a broken link. This ends it."""
+
+    def __init__(self, stream: Stream, is_own_doing: Callable[[], Awaitable[bool]]) -> None:
+        self._stream, self._is_own_doing = stream, is_own_doing
+
+    async def read(self) -> bytes:
+        try:
+            return await self._stream.read()
+        except Fault:
+            if await self._is_own_doing():
+                return b""
+            raise
+
+    async def write(self, data: bytes) -> None:
+        await self._stream.write(data)
+
+    async def close(self) -> None:
+        await self._stream.close()
 
 
 class DockerProvider(ContainerProvider):
@@ -69,7 +99,13 @@ class DockerProvider(ContainerProvider):
         self._creation: asyncio.Task[None] | None = None
         self._image_key: Hashable = None
         self._workdir = "/"
+        self._limits: ContainerLimits | None = None
         self._streams: weakref.WeakSet[Stream] = weakref.WeakSet()
+
+    @classmethod
+    def validate(cls, spec: SandboxSpec) -> None:
+        super().validate(spec)
+        settings.host_wait()
 
     @classmethod
     async def preflight(cls, spec: SandboxSpec) -> None:
@@ -99,14 +135,20 @@ class DockerProvider(ContainerProvider):
             self._transport = SocketTransport(address.removeprefix("unix://"), self.name)
         is_local = address.startswith("unix://") or not (address or os.environ.get("CONTAINER_HOST"))
         image, platform = await self._image(address)
+        engine = await once(("docker info", self._client.program, address), lambda: Engine.of(self._client, is_local))
+        watchdog, options, asked_at = Watchdog.of(engine.folder), self._options, time.monotonic()
         async with shared("docker starts", lambda: asyncio.Semaphore(STARTS_AT_ONCE)):
-            self._creation = asyncio.create_task(self._create(image, [*platform, *self._flags(is_local)]))
+            await watchdog.wait_for_room(settings.host_wait(), asked_at)
+            limits = ContainerLimits(self._client, self.name, engine, options, options.run_args, self._run_builtins)
+            self._creation = asyncio.create_task(self._create(image, [*platform, *self._flags(limits, is_local)]))
             await asyncio.shield(self._creation)
         found = await self._transport.inspect()
         if not found["State"]["Running"]:
             said = await self._client.run("logs", "--tail", "5", self.name)
             raise Fault(Kind.SETUP_FAILED, f"the container of '{image}' ended at once: {said.stderr or said.text}")
         self._workdir = found["Config"].get("WorkingDir") or "/"
+        self._limits = limits
+        await limits.start(self._kill)
 
     async def _image(self, address: str) -> tuple[str, list[str]]:
         """Pull or build the image unless the daemon has it. Returns its name and the flags for its platform."""
@@ -122,17 +164,14 @@ class DockerProvider(ContainerProvider):
         await once(self._image_key, fetch)
         return image, platform
 
-    def _flags(self, is_local: bool) -> list[str]:
+    def _flags(self, limits: ContainerLimits, is_local: bool) -> list[str]:
         spec, options = self.spec, self._options
         # With no init before it, the main process is process 1, which nothing in the container can kill.
         words = ["--name", self.name, "--user", "0", "--init=false", "--no-healthcheck", "--stop-signal", "SIGKILL"]
         words += [f"--label={key}={value}" for key, value in self.labels.items()]
-        if not spec.network and not _has_flag(options.run_args, "--network", "--net"):
+        if not spec.network and not has_flag(options.run_args, "--network", "--net"):
             words += ["--network", "none"]
-        if options.memory_gb:
-            words += [f"--{flag}={int(options.memory_gb * (1 << 30))}" for flag in ("memory", "memory-swap")]
-        if options.cpu:
-            words += [f"--cpus={options.cpu:g}"]
+        words += limits.flags()
         if spec.kits and is_local and ":" not in str(kits := spec.kits.resolve()):
             kits.mkdir(parents=True, exist_ok=True)
             words += ["--volume", f"{kits}:{HOST_KITS}:ro"]
@@ -150,23 +189,53 @@ class DockerProvider(ContainerProvider):
             raise Fault(images.start_kind(answer.stderr), f"the container did not start: {answer.stderr}")
 
     async def spawn(self, script: str) -> Stream:
+        assert self._limits
+        command = self._limits.command(["bash", "-c", WRAPPER, self._limits.prologue() + script, self._workdir])
         try:
-            stream = await self._transport.execute(["bash", "-c", WRAPPER, script, self._workdir])
+            stream = await self._transport.execute(command)
         except Fault:
-            await self.check()  # raises a fault that gives the reason
+            await self.check()  # raises an exception that gives the reason
+            if self._limits.watch and Resource.PROCESSES in self._limits.watch.reached:
+                raise self._limits.watch.wreck(Resource.PROCESSES) from None
             raise
         self._streams.add(stream)
-        return stream
+        return _CheckedStream(stream, self._is_own_doing)
+
+    async def _run_builtins(self, script: str) -> str:
+        """Run a script as one process, without the pipeline that `spawn` puts around it."""
+        return await read_all(await self._transport.execute(["bash", "-c", f"{script}\necho {ENDED.decode()} >&2"]))
+
+    async def _is_own_doing(self) -> bool:
+        """Whether a stream broke because the container is out of processes, or was ended for passing a limit."""
+        try:
+            await self.check()
+        except Wrecked:
+            return True
+        return Resource.PROCESSES.flag in self.limits_reached()
+
+    async def _kill(self) -> None:
+        await self._client.run("kill", self.name)
 
     async def check(self) -> None:
         state = (await self._transport.inspect())["State"]
-        if state["Running"] and not state.get("Paused"):
+        is_running = state["Running"] and not state.get("Paused")
+        if self._limits and self._limits.watch:
+            await self._limits.watch.check(await self._limits.counters() if is_running else Counters())
+        if is_running:
             return
         if state.get("OOMKilled") and state["ExitCode"] == 137:
             raise Wrecked("out_of_memory", "the container ran out of memory")
+        if state["ExitCode"] in CANNOT_FORK:
+            raise Wrecked(Resource.PROCESSES.flag, "the container's main process could start no process")
         if state["Status"] == "exited" and state["ExitCode"] == 0:
             raise Fault(Kind.SANDBOX_DIED, f"the container's lifetime of {self.spec.lifetime:.0f} s is over")
         raise Fault(Kind.SANDBOX_DIED, f"the container was stopped from outside: it is {state['Status']}")
+
+    def limits_reached(self) -> list[str]:
+        return self._limits.watch.flags() if self._limits and self._limits.watch else []
+
+    def describe_limits(self) -> str:
+        return self._limits.describe() if self._limits else ""
 
     async def share_kit(self, name: str) -> bool:
         """A daemon in a virtual machine, or outside our own container, may have mounted an empty folder."""
@@ -176,6 +245,8 @@ class DockerProvider(ContainerProvider):
     async def stop(self) -> None:
         creation, self._creation = self._creation, None
         await finish_creation(creation, 2 * TIMEOUT)
+        if self._limits and self._limits.watch:
+            await self._limits.watch.close()
         await asyncio.gather(*(stream.close() for stream in list(self._streams)))
         await self._transport.close()
         if creation:

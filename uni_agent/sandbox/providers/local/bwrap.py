@@ -4,15 +4,21 @@ from __future__ import annotations
 
 import functools
 import os
+import re
 import shutil
 import subprocess
 import sys
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
 from uni_agent.errors import BadInput
 from uni_agent.sandbox.provider import KITS, SandboxSpec
+from uni_agent.sandbox.providers.host import Resource
+from uni_agent.sandbox.providers.local.cgroups import Cgroup
+from uni_agent.sandbox.providers.local.host_process import FIRST_FILE
 from uni_agent.sandbox.providers.local.images import Image
+from uni_agent.sandbox.providers.local.network import resolv_conf
 from uni_agent.sandbox.providers.local.scratch import SYSTEM_FOLDERS, Scratch
 
 PIPES = "/.uni-agent/pipes"
@@ -20,10 +26,11 @@ HOSTS = "127.0.0.1 localhost sandbox\n::1 localhost\n"
 
 # Process 1 of the sandbox, which nothing inside can kill. It starts each process on a pair of named pipes, so that
 # all inherit its limits: a process that entered from outside would get every capability back.
-# It first closes any file that the host process let it inherit. Without `set -m` jobs would ignore SIGINT.
+# It first joins its cgroups and closes every file that it inherited. Without `set -m` jobs would ignore SIGINT.
 INIT = f"""
+for n in $2; do echo 0 >&$n || exit; done; ulimit $3
 for n in /proc/1/fd/*; do n=${{n##*/}}; ((n > 2)) && eval "exec $n>&-"; done
-cd -- "$1" || cd /; [ -z "$2" ] || ulimit -d "$2"; set -m; echo ready; exec >/dev/null 2>&1
+cd -- "$1" || cd /; set -m; echo ready; exec >/dev/null 2>&1
 while read -r n script; do eval "bash -c $script >{PIPES}/$n.out <{PIPES}/$n.in &"; disown; done
 """
 
@@ -51,15 +58,14 @@ def find_bwrap(search_path: str | None) -> tuple[str, bool]:
 
 
 def command_line(spec: SandboxSpec, image: Image, scratch: Scratch, folder: Path) -> list[str]:
-    """Make the sandbox's folders, and return the command."""
+    """Make the sandbox's folders, and return bubblewrap's part of the command."""
     program, has_overlay = find_bwrap(os.environ.get("PATH"))
     overlays, read_only = _layout(image, scratch)
     launcher, mounts = (_own_overlays if has_overlay else _outer_overlays)(overlays, folder)
     _write_own_files(folder, spec.network)
     memory = int((spec.options.memory_gb or 0) * (1 << 30))
-    words = [*launcher, program, "--unshare-pid", "--unshare-ipc", "--unshare-uts", "--hostname", "sandbox"]
-    words += ["--as-pid-1", "--die-with-parent", "--new-session", "--cap-drop", "ALL"]
-    words += [] if spec.network else ["--unshare-net"]
+    words = [*launcher, program, "--unshare-pid", "--unshare-ipc", "--unshare-uts", "--unshare-net"]
+    words += ["--hostname", "sandbox", "--as-pid-1", "--die-with-parent", "--new-session", "--cap-drop", "ALL"]
     words += ["--unshare-user", "--uid", "0", "--gid", "0"] if os.geteuid() else []
     words += [*mounts, "--proc", "/proc", "--dev", "/dev"]
     words += ["--size", str(memory), "--tmpfs", "/dev/shm"] if memory and has_overlay else []
@@ -71,7 +77,24 @@ def command_line(spec: SandboxSpec, image: Image, scratch: Scratch, folder: Path
         words += ["--ro-bind", source, target]
     for name, value in image.env.items():
         words += ["--setenv", name, value]
-    return [*words, "bash", "--norc", "-c", INIT, "init", image.workdir, str(memory >> 10 or "")]
+    return words
+
+
+def init_command(spec: SandboxSpec, image: Image, cgroup: Cgroup, limits: Mapping[Resource, int]) -> list[str]:
+    """The command of process 1. Its rlimits stop what would be too fast for the watchdog."""
+    rlimits = f"-f {max(1, limits[Resource.DISK] >> 10)}"
+    # This one also counts memory that is only reserved, as by a JVM or a sanitizer, so it is not set by default.
+    if spec.options.memory_gb and "memory" not in cgroup.folders:
+        rlimits += f" -d {limits[Resource.MEMORY] >> 10}"
+    if "pids" not in cgroup.folders and os.geteuid() and _counts_processes_by_namespace():
+        rlimits += f" -u {limits[Resource.PROCESSES] + 1}"
+    entries = " ".join(str(FIRST_FILE + index) for index in range(len(cgroup.entry_files)))
+    return ["bash", "--norc", "-c", INIT, "init", image.workdir, entries, rlimits]
+
+
+def _counts_processes_by_namespace() -> bool:
+    """Before Linux 5.14, the rlimit on processes counts all those of the user."""
+    return [int(number) for number in re.findall(r"\d+", os.uname().release)[:2]] >= [5, 14]
 
 
 def _layout(image: Image, scratch: Scratch) -> tuple[list[Overlay], dict[str, str]]:
@@ -131,25 +154,25 @@ def _outer_overlays(overlays: list[Overlay], folder: Path) -> tuple[list[str], l
 
 
 def _write_own_files(folder: Path, network: bool) -> None:
-    """What a container engine would add to an image."""
+    """Write the files that a container engine would add to an image."""
     (folder / "pipes").mkdir()
     (folder / "upper0/tmp").mkdir()
     (folder / "upper0/tmp").chmod(0o1777)
     etc = folder / "upper0/etc"
     etc.mkdir()
     (etc / "hosts").write_text(HOSTS)
-    if network and os.path.exists("/etc/resolv.conf"):
-        shutil.copyfile("/etc/resolv.conf", etc / "resolv.conf")
+    if network:
+        (etc / "resolv.conf").write_text(resolv_conf())
 
 
-def explain(stderr: str) -> str:
+def explain(message: str) -> str:
     """The fix for what bubblewrap said when it could not start."""
-    if "overlay" in stderr:
+    if "overlay" in message:
         return (
             "The sandbox folder must be on a file system that can hold an overlay, such as ext4, xfs or tmpfs (not NFS "
             "or another overlay): set UNI_AGENT_SANDBOX_DIR. Without root, Linux 5.11 or later is needed."
         )
-    if "execvp" in stderr:
+    if "execvp" in message:
         return "The image needs bash and coreutils, built for this machine's processor."
     return (
         "The kernel must allow user namespaces: `sysctl -w user.max_user_namespaces=15000`, and on Ubuntu "

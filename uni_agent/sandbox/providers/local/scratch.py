@@ -13,6 +13,8 @@ import subprocess
 import tempfile
 from pathlib import Path
 
+from uni_agent.sandbox.providers.local.cgroups import Cgroup, base_cgroup
+
 PREFIX = "uni-agent-sandboxes."
 # What programs need of the host's /etc. Nothing here names the host or its users.
 ETC = (
@@ -34,7 +36,7 @@ def scratch_root() -> Path:
 
 
 class Scratch:
-    """The folder for one run's sandboxes on one event loop. It is locked, so `clean` knows that it is in use."""
+    """The parent folder and cgroup of one run's sandboxes on one event loop. A lock tells `clean` that it is in use."""
 
     def __init__(self, loop: asyncio.AbstractEventLoop, root: Path, label: str) -> None:
         root.mkdir(parents=True, exist_ok=True)
@@ -42,6 +44,7 @@ class Scratch:
         self.path = Path(tempfile.mkdtemp(prefix=f"{PREFIX}{label}~", dir=root))
         self._lock = os.open(self.path, os.O_RDONLY)
         fcntl.flock(self._lock, fcntl.LOCK_EX)
+        self.cgroup = base_cgroup().create_parent()
         self._numbers = itertools.count()
         self._users = 0
         self._system: Path | None = None
@@ -65,17 +68,23 @@ class Scratch:
             self._system = _build_system_layer(Path(tempfile.mkdtemp(prefix="system", dir=self.path)))
         return self._system
 
-    async def release(self, folder: Path | None) -> None:
+    async def release(self, folder: Path | None, cgroup: Cgroup) -> None:
+        """Remove one sandbox's folder and cgroup, and after the last sandbox their parents."""
         if folder:
-            await asyncio.to_thread(remove_tree, folder)
+            await asyncio.to_thread(_remove, folder, cgroup)
         self._users -= 1
         if not self._users:
             del _open[self._key]
-            await asyncio.to_thread(remove_tree, self.path)
+            await asyncio.to_thread(_remove, self.path, self.cgroup)
             os.close(self._lock)
 
 
 _open: dict[tuple[asyncio.AbstractEventLoop, Path, str], Scratch] = {}
+
+
+def _remove(folder: Path, cgroup: Cgroup) -> None:
+    cgroup.remove()
+    remove_tree(folder)
 
 
 def _build_system_layer(layer: Path) -> Path:

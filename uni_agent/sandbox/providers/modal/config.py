@@ -15,6 +15,8 @@ from uni_agent.sandbox.providers.modal.sdk import sdk
 from uni_agent.schema import Amount, Count, EnvVars, Text
 
 Name = Annotated[str, Field(pattern=r"^[A-Za-z0-9._-]{1,50}$")]
+# Without a request a sandbox runs on what its host has to spare, and is the first to be evicted when that runs out.
+CPU, MEMORY = 2, 4096
 OURS = {"app": "Set app_name.", "image": "Set sandbox.image.", "client": "Set MODAL_TOKEN_ID and MODAL_TOKEN_SECRET."}
 
 
@@ -75,8 +77,8 @@ def create_arguments(spec: SandboxSpec, serial: str) -> dict[str, Any]:
     arguments = {
         "name": options.name and f"{options.name}-{serial}",
         "timeout": options.timeout or math.ceil(spec.lifetime),
-        "cpu": options.cpu,
-        "memory": math.ceil(options.memory_gb * 1024) if options.memory_gb else options.memory,
+        "cpu": options.cpu or CPU,
+        "memory": math.ceil(options.memory_gb * 1024) if options.memory_gb else options.memory or MEMORY,
         "block_network": not (spec.network or own_network),
         "tags": dict(options.tags),
         "env": options.env,

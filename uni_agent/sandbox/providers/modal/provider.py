@@ -5,9 +5,10 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import functools
+import itertools
 import os
 import weakref
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from typing import Any
 
 from uni_agent.errors import BadInput, Fault, Kind, Wrecked
@@ -16,17 +17,22 @@ from uni_agent.sandbox.build_context import context_folder, context_hash
 from uni_agent.sandbox.image_map import DEFAULT_IMAGE
 from uni_agent.sandbox.ownership import RUN
 from uni_agent.sandbox.provider import KITS, ProviderConfig, SandboxSpec, Stream
-from uni_agent.sandbox.providers import cloud
+from uni_agent.sandbox.providers import cloud, settings
 from uni_agent.sandbox.providers.container import SERIAL, ContainerProvider, LabelFilter, finish_creation, main_process
 from uni_agent.sandbox.providers.modal import kits
 from uni_agent.sandbox.providers.modal.config import ModalConfig, check_timeout, create_arguments, modal_options
-from uni_agent.sandbox.providers.modal.sdk import TOKENS, call, faults, sdk
+from uni_agent.sandbox.providers.modal.sdk import TOKENS, BuildFailed, call, faults, limit_throttle_wait, sdk
 from uni_agent.sandbox.providers.streams import BufferedStream
 from uni_agent.sandbox.quoting import quote
 from uni_agent.sandbox.sharing import once
 
-# `cat` keeps the stream open while a background job holds it.
-WRAPPER = 'cd -- "$1"; "$BASH" -c "$0" bash | cat'
+# Modal puts its own client in /pkg and the user's code in /root, and adds both to PYTHONPATH, where they would hide a
+# task's packages. Other entries stay. `cat` keeps the stream open while a background job holds it.
+WRAPPER = """path=:$PYTHONPATH:
+if [[ $path =~ ^(.*):/pkg/?(:/root/?)?(:.*)$ ]]; then
+  path=${BASH_REMATCH[1]}${BASH_REMATCH[3]}; path=${path#:}; PYTHONPATH=${path%:}; [ "$PYTHONPATH" ] || unset PYTHONPATH
+fi
+cd -- "$1"; "$BASH" -c "$0" bash | cat"""
 CHUNK_SIZE = 1 << 20  # the SDK's smallest input buffer holds 2 MiB
 CALL_TIMEOUT = 120
 BUILD_TIMEOUT = 3600
@@ -94,6 +100,7 @@ class ModalProvider(ContainerProvider):
 
     @classmethod
     async def preflight(cls, spec: SandboxSpec) -> None:
+        cloud.warn_of_unused_limits(spec)
         await _reach(modal_options(spec.options), create=True)
 
     @classmethod
@@ -121,13 +128,13 @@ class ModalProvider(ContainerProvider):
         async with cloud.startup_slot():
             await cloud.while_throttled(attempt)
             try:
-                async with asyncio.timeout(cloud.startup_timeout()):
+                async with asyncio.timeout(settings.startup_timeout()):
                     self._workdir = await self.output_of("pwd") or "/"
             except TimeoutError:
                 raise Fault(Kind.SANDBOX_START, "Modal ran no process within SANDBOX_STARTUP_TIMEOUT") from None
 
     async def _create(self, arguments: dict[str, Any]) -> None:
-        command = main_process(arguments["timeout"] + cloud.startup_timeout())  # Modal's own clock ends it
+        command = main_process(arguments["timeout"] + settings.startup_timeout())  # Modal's own clock ends it
         with faults(Kind.SANDBOX_START, "create a sandbox"):
             self._sandbox = await sdk().Sandbox.create.aio(*command, **arguments)
 
@@ -149,7 +156,7 @@ class ModalProvider(ContainerProvider):
         doing = "build the task's Dockerfile" if files else f"get image '{reference}'"
         kind = Kind.SETUP_FAILED if files else Kind.IMAGE_MISSING
         key = ("modal image", self._options.app_name, context_hash(files) if files else reference)
-        return await once(key, lambda: call(Kind.SANDBOX_START, doing, build, build=kind))
+        return await once(key, lambda: _build_with_retries(lambda: call(Kind.SANDBOX_START, doing, build, build=kind)))
 
     async def spawn(self, script: str) -> Stream:
         sandbox = self._running()
@@ -178,6 +185,8 @@ class ModalProvider(ContainerProvider):
         reason = status.termination_reason and status.termination_reason.value
         if reason in ("memory_limit", "memory_thrashing"):
             raise Wrecked("out_of_memory", "the sandbox ran out of memory")
+        if reason == "spend_limit":
+            raise Fault(Kind.SANDBOX_BUDGET, "Modal ended the sandbox: the workspace has reached its spend limit")
         if reason == "failed" and status.exit_code == 137:
             raise Wrecked("sandbox_wrecked", "the sandbox's main process was killed from within")
         raise Fault(Kind.SANDBOX_DIED, f"Modal ended the sandbox: {reason or status.state_name} {status.message or ''}")
@@ -206,7 +215,19 @@ class ModalProvider(ContainerProvider):
                 await _terminate(sandbox)
 
 
+async def _build_with_retries(build: Callable[[], Awaitable[Any]]) -> Any:
+    """Any failure gets a second try, since the SDK reports an evicted builder just as it does a broken Dockerfile."""
+    failures = itertools.count(1)
+
+    def is_worth_retrying(error: Exception) -> bool:
+        return isinstance(error, BuildFailed) and (next(failures) == 1 or error.policy.retry)
+
+    return await retry(build, tries=4, when=is_worth_retrying, first=1)
+
+
 async def _app(name: str, *, create: bool) -> Any:
+    limit_throttle_wait()
+
     async def look_up() -> Any:
         try:
             return await asyncio.wait_for(sdk().App.lookup.aio(name, create_if_missing=create), CALL_TIMEOUT)
@@ -225,6 +246,8 @@ async def _reach(options: ModalConfig, *, create: bool) -> Any:
     try:
         return await _app(options.app_name, create=create)
     except Fault as fault:
+        if fault.kind is Kind.SANDBOX_BUDGET:
+            raise BadInput(f"{fault.message.rstrip('.')}. {fault.policy.mend}") from None
         raise BadInput(
             f"{fault.message.rstrip('.')}. Set {' and '.join(TOKENS)} or run `modal token new`, check the network, "
             "or use --set sandbox.provider=local."

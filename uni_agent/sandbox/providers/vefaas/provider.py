@@ -20,7 +20,7 @@ from uni_agent.retries import backoff
 from uni_agent.sandbox.image_map import DEFAULT_IMAGE, map_image
 from uni_agent.sandbox.ownership import RUN
 from uni_agent.sandbox.provider import ProviderConfig, SandboxSpec, Stream
-from uni_agent.sandbox.providers import cloud
+from uni_agent.sandbox.providers import cloud, settings
 from uni_agent.sandbox.providers.container import SERIAL, ContainerProvider, LabelFilter, finish_creation
 from uni_agent.sandbox.providers.vefaas import control
 from uni_agent.sandbox.providers.vefaas.polling import TOKEN, Poller
@@ -53,7 +53,7 @@ class VefaasProvider(ContainerProvider):
         super().__init__(spec)
         self._account = control.read_account()
         self._function = self._account.functions[next(_round_robin) % len(self._account.functions)]
-        self._startup: float = getattr(spec.options, "startup_timeout", None) or cloud.startup_timeout()
+        self._startup: float = getattr(spec.options, "startup_timeout", None) or settings.startup_timeout()
         self._serial = os.urandom(6).hex()
         self._token = secrets.token_hex(16)
         self._id = ""
@@ -71,6 +71,7 @@ class VefaasProvider(ContainerProvider):
 
     @classmethod
     async def preflight(cls, spec: SandboxSpec) -> None:
+        cloud.warn_of_unused_limits(spec)
         account = control.read_account()
         for function in account.functions:
             try:
