@@ -14,6 +14,7 @@ from tests.support.clis import cli_env
 from tests.support.parts import LOOPBACK_ONLY, ROOT, swe_images
 from tests.support.podman import django_instance, docker_with_django  # noqa: F401
 from tests.support.runs import Workspace, command_row, processes_naming, replay
+from uni_agent.results.conversation import read_conversation
 from uni_agent.scripted import ScriptedModel, Turn
 from uni_agent.tasks.swe_bench.preprocess import convert
 
@@ -87,7 +88,9 @@ def test_a_direct_connection(tmp_path, name):
     subprocess.run([*LOOPBACK_ONLY, sys.executable, "-c", code], cwd=ROOT, check=True)
     seen = json.loads((tmp_path / "seen.json").read_text())
     assert seen["outcomes"] == [["resolved", None], ["error", "model_auth"]]
+    assert seen["metered"]
     assert seen["keys"] == [f"Bearer {KEY}"]
+    assert seen["teams"] == ["blue"] and seen["roles"][:4] == ["user", "assistant", "tool", "assistant"]
     assert seen["top_k"] == [None if name == "codex" else 3]
 
 
@@ -97,7 +100,7 @@ def run_directly(folder, name):
     agent = {
         "name": name,
         "connection": "direct",
-        "model": {"max_retries": 0} | ({} if name == "codex" else {"top_k": 3}),
+        "model": {"max_retries": 0, "headers": {"X-Team": "blue"}} | ({} if name == "codex" else {"top_k": 3}),
     }
     config = {"name": "command", "agent": agent, "sandbox": {"network": True}}
     space = Workspace(folder, [command_row("a"), command_row("b")], config, {**cli_env(name), "API_KEY": KEY})
@@ -116,6 +119,9 @@ def run_directly(folder, name):
     seen = {
         "outcomes": [(record["outcome"], record["error_kind"]) for record in records],
         "keys": list({request.headers["Authorization"] for request in requests}),
+        "metered": records[0]["usage"]["prompt_tokens"] == records[0]["prompt_tokens"] > 0,
+        "teams": list({request.headers.get("X-Team") for request in requests}),
+        "roles": [each["role"] for each in read_conversation(run.folder()).messages],
         "top_k": list({request.body.get("top_k") for request in requests}),
     }
     Path(folder, "seen.json").write_text(json.dumps(seen))

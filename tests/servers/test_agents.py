@@ -103,6 +103,18 @@ def test_from_a_wheel_an_agent_resolves_a_real_instance_through_the_gateway(star
     assert_tokens_are_the_servers(run, started, replies)
 
 
+@each_route
+@pytest.mark.parametrize("wire", ["messages", "responses"])
+def test_react_resolves_a_task_on_the_other_wires(server, tmp_path, wire, route):
+    replies = ["I will make the file.\n\n" + shell("react", "touch done"), finish("react")]
+    server.script = by_turn(replies)
+    space = Workspace(tmp_path, config={"name": "command", "agent": {"wire": wire}})
+    run = space.run(*(["--base-url", server.base_url] if route == "direct" else gateway_flags(server)))
+    assert (run.status, run.outcomes, run.result["rollouts"][0]["stop_reason"]) == (0, ["resolved"], "submitted")
+    if route == "gateway":
+        assert_tokens_are_the_servers(run, server, replies)
+
+
 async def test_raw_logprobs_match_a_fresh_forward_pass(server):
     await assert_logprobs_match(server, "raw")
 

@@ -42,10 +42,10 @@ class Chat:
         body |= {} if config.extra_body.get("stream") is False else dialect.streaming
         body |= {key: value for key, value in config.extra_body.items() if key != dialect.history_key}
         self._template = Request.of(dialect, body)
-        self._history: list[bytes] = []
-        self._size = 0
+        self._earlier = bytearray()  # the history but for its last entry, each entry followed by a comma
+        self._latest = b""
         self._unkept: list[bytes] = []
-        self._last: Json = {}
+        self._last_item: Json = {}
         self._extend(dialect.items(messages))
         self._counted_size = -len(orjson.dumps(body))
         self._counted_tokens = 0
@@ -57,6 +57,10 @@ class Chat:
             return None
         return budget - self._counted_tokens - (self._size - self._counted_size) // BYTES_PER_TOKEN
 
+    @property
+    def _size(self) -> int:
+        return len(self._earlier) + len(self._latest)
+
     def add(self, messages: list[Json]) -> None:
         """All that the model is to see next, such as the results of its calls."""
         self._add(messages, self._dialect.items(messages))
@@ -66,9 +70,8 @@ class Chat:
         cap = template.cap or self._link.config.max_tokens_per_turn or dialect.default_cap
         if room is not None and room < (cap or LITTLE_ROOM):
             cap = room
-        history = self._history
-        if history and (marked := dialect.cached(self._last)) is not self._last:
-            history = [*history[:-1], orjson.dumps(marked)]
+        marked = self._last_item and dialect.cached(self._last_item)
+        history = self._earlier, self._latest if marked is self._last_item else orjson.dumps(marked)
         reply = await self._link.call(Request(dialect, template.settings, history, self._size, cap, template.cap_key))
         garbled = {call.name for call in reply.calls if not TOOL_NAME.fullmatch(call.name)} - self._tool_names
         message, items = reply.message, dialect.echo(reply)
@@ -86,9 +89,10 @@ class Chat:
 
     def _extend(self, items: list[Json]) -> list[bytes]:
         serialised = list(map(orjson.dumps, items))
-        self._history += serialised
-        self._size += sum(map(len, serialised))
-        self._last = items[-1] if items else self._last
+        for entry in serialised:
+            self._earlier += self._latest and self._latest + b","
+            self._latest = entry
+        self._last_item = items[-1] if items else self._last_item
         return serialised
 
 

@@ -92,20 +92,16 @@ class ModelLink:
         """
         dialect, parsed = BY_ROUTE.get(route), jsontext.loads_or_none(body)
         if not dialect or not isinstance(parsed, dict):
-            return await consume(await self.post_unchecked(route, body, headers or {}))
+            return await consume(await self._transport.post(Post(route, body, headers or {}, _read_answer)))
         asked = self.conversations.asked(dialect, parsed, {})
         playback = Playback(dialect)
         reply = await self.call(Request.of(dialect, parsed, headers), playback)
         self.conversations.answered(asked, reply)
         return await consume(Answer(playback.rest(reply), playback.content_type))
 
-    async def post_unchecked(self, route: str, body: bytes, headers: Mapping[str, str], aside: bool = False) -> Answer:
-        """For a route that gives no reply of the model, such as a count of tokens."""
-
-        async def read(response: aiohttp.ClientResponse, *_: object) -> Answer:
-            return Answer(await read_body(response), response.content_type)
-
-        return await self._transport.post(Post(route, body, headers, read, aside=aside))
+    async def count_tokens(self, route: str, body: bytes, headers: Mapping[str, str]) -> Answer:
+        """Clients ask while a tool runs and can do without a count, so it is tried once, briefly, and never held."""
+        return await self._transport.post_once(Post(route, body, headers, _read_answer))
 
     async def server(self, route: str, needs_tools: bool = False) -> Server:
         """What the server says of itself. With `needs_tools`, one that cannot use tools is a Fault."""
@@ -189,6 +185,11 @@ class ModelLink:
             if key not in quirks.refused:
                 log.warning("%s refuses `%s`, so requests leave it out. It said: %s", self.endpoint, key, said)
             quirks.refused[key] = said
+
+
+async def _read_answer(response: aiohttp.ClientResponse, *_: object) -> Answer:
+    """For a route that gives no reply of the model."""
+    return Answer(await read_body(response), response.content_type)
 
 
 def _uncommitted(listener: Listener | None) -> Callable[[], bool]:

@@ -36,10 +36,11 @@ class Writing:
         self.seconds = 0.0
         self._clock = clock
 
-    def begin(self) -> None:
-        """A request goes out."""
+    def begin(self) -> float:
+        """A request goes out. Returns the time."""
         self._sent, self._charged = self._clock.now(), 0.0
         self._last_token: float | None = None
+        return self._sent
 
     def token(self) -> None:
         now = self._clock.now()

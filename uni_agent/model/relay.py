@@ -72,9 +72,8 @@ class Relay:
         return any(hmac.compare_digest(key.encode(errors="replace"), self.key.encode()) for key in given)
 
     async def _count(self, body: Json, headers: Mapping[str, str]) -> web.Response:
-        """Clients ask while a tool runs, and do without a count."""
         try:
-            answer = await self.link.post_unchecked(COUNT, orjson.dumps(body), headers, aside=True)
+            answer = await self.link.count_tokens(COUNT, orjson.dumps(body), headers)
         except Fault as fault:
             return _refusal(fault, COUNT)
         return web.Response(body=answer.body, content_type=answer.content_type)

@@ -14,7 +14,7 @@ from uni_agent.model.dialects import Dialect, Json
 class Request:
     dialect: Dialect
     settings: Json  # every key but the history and the output cap
-    history: Sequence[bytes]  # each entry as JSON
+    history: Sequence[bytes | bytearray]  # its entries as JSON with commas between them, in any number of pieces
     size: int  # of the history, in bytes
     cap: int | None = None
     cap_key: str = ""
@@ -27,7 +27,7 @@ class Request:
         settings, entries = dict(body), body.get(dialect.history_key)
         if isinstance(entries, list) and entries:
             del settings[dialect.history_key]
-        history = list(map(orjson.dumps, entries)) if isinstance(entries, list) else []
+        history = [orjson.dumps(entries)[1:-1]] if isinstance(entries, list) and entries else []
         request = cls(dialect, settings, history, sum(map(len, history)), None, dialect.cap_keys[0], headers or {})
         for key in dialect.cap_keys:  # a request with both is refused by some vendors, so the last one stands
             if type(cap := settings.pop(key, None)) is int:
@@ -38,7 +38,5 @@ class Request:
         settings = self.settings if self.cap is None else {**self.settings, self.cap_key: self.cap}
         if not self.history:
             return orjson.dumps(settings)
-        parts = list(self.history)
-        parts[0] = orjson.dumps({**settings, self.dialect.history_key: []})[:-2] + parts[0]
-        parts[-1] += b"]}"
-        return b",".join(parts)
+        head = orjson.dumps({**settings, self.dialect.history_key: []})[:-2]
+        return b"".join((head, *self.history, b"]}"))

@@ -63,7 +63,7 @@ async def _sees_tools(request: Request, send: Callable[[Request], Awaitable[Repl
     bare = {key: value for key, value in request.settings.items() if key not in ("tools", "tool_choice")}
     longer = [{"role": "user", "content": "Hello. " * 50}]
     for settings, messages in ((bare, HELLO), (request.settings, HELLO), (bare, longer)):
-        history = list(map(orjson.dumps, dialect.items(messages)))
+        history = [orjson.dumps(dialect.items(messages))[1:-1]]
         probe = dataclasses.replace(request, settings=settings, history=history, cap=16)
         try:
             counts.append((await send(probe)).usage.prompt_tokens)

@@ -35,7 +35,7 @@ PROBE_TIMEOUT = 60
 MAX_REFUSAL = 65536
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Post(Generic[T]):
     route: str
     body: bytes
@@ -63,6 +63,7 @@ class Transport:
         self._meter = meter
         self._log = log
         self._gate = pool.gate(endpoint)
+        self._urls: dict[str, str] = {}  # by route
         self.server = pool.server(endpoint)
 
     async def post(self, post: Post[T]) -> T:
@@ -74,6 +75,9 @@ class Transport:
         finally:
             waited = self._clock.now() - started - (self._meter.held - held) - writing.seconds
             self._meter.queued += max(waited, 0)
+
+    async def post_once(self, post: Post[T]) -> T:
+        return await self._send(post, Writing(self._clock), ASK_TIMEOUT)
 
     async def _post_until_answered(self, post: Post[T], writing: Writing) -> T:
         failures, failing_since, spare = 0, math.inf, 1
@@ -102,23 +106,20 @@ class Transport:
                 await self._back_off(failure, failures)
 
     async def _admitted(self, post: Post[T], writing: Writing) -> T:
-        async with contextlib.AsyncExitStack() as stack:
-            asked = self._clock.now()
+        wall, held_since = self._clock.wall and not post.aside, self._clock.now()
+        async with self._meter.supervisor.request():
+            self._meter.held += writing.begin() - held_since
             try:
-                await stack.enter_async_context(self._meter.supervisor.request())
-            finally:
-                self._meter.held += self._clock.now() - asked
-            writing.begin()
-            try:
-                with self._clock.running() if self._clock.wall and not post.aside else contextlib.nullcontext():
-                    return await self._send(post, writing)
+                with self._clock.running() if wall else contextlib.nullcontext():
+                    return await self._send(post, writing, self._config.request_timeout)
             except Fault:
-                writing.refund(wall=self._clock.wall and not post.aside)
+                writing.refund(wall)
                 raise
 
-    async def _send(self, post: Post[T], writing: Writing) -> T:
-        endpoint, patience = self._endpoint, self._config.request_timeout
-        url, headers = endpoint.url(post.route), endpoint.headers(post.route, post.headers)
+    async def _send(self, post: Post[T], writing: Writing, patience: float) -> T:
+        endpoint = self._endpoint
+        url = self._urls.get(post.route) or self._urls.setdefault(post.route, endpoint.url(post.route))
+        headers = endpoint.headers(post.route, post.headers)
 
         def on_token() -> None:
             silence.restart(patience)

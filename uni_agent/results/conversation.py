@@ -37,7 +37,7 @@ class ConversationLog:
     """Keeps the conversation as JSON text, and writes each change to the attempt's folder, if it has one."""
 
     def __init__(self, folder: Path | None, redact: Callable[[bytes], bytes] = bytes) -> None:
-        self._path = folder and folder / layout.CONVERSATION
+        self._path = folder and str(folder / layout.CONVERSATION)
         self._redact = redact
         self._header = orjson.dumps({"format_version": FORMAT_VERSION}) + b"\n"  # empty once it is written
         self._messages: list[bytes] = []
@@ -72,9 +72,12 @@ class ConversationLog:
 
     def _write(self, lines: list[bytes]) -> None:
         if self._path and lines:
-            # If the log folder was deleted, the run's claim reports that.
-            with contextlib.suppress(FileNotFoundError), open(self._path, "w+b" if self._header else "r+b") as file:
-                replace_tail(file.fileno(), file.seek(0, os.SEEK_END), self._header + self._redact(b"".join(lines)))
+            with contextlib.suppress(FileNotFoundError):  # if the log folder was deleted, the run's claim reports that
+                fd = os.open(self._path, os.O_RDWR | (os.O_CREAT | os.O_TRUNC if self._header else 0), 0o644)
+                try:  # it is not kept open, because open files limit how many rollouts can run at once
+                    replace_tail(fd, os.lseek(fd, 0, os.SEEK_END), self._header + self._redact(b"".join(lines)))
+                finally:
+                    os.close(fd)
             self._header = b""
 
 

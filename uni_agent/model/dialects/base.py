@@ -231,6 +231,8 @@ def count(value: Any) -> int:
 
 def amount(value: Any) -> float | None:
     """A number of dollars or seconds, which a header gives as text."""
+    if value is None:
+        return None
     try:
         number = float(value)
     except (TypeError, ValueError):
