@@ -8,6 +8,7 @@ from tests.model.conftest import DONE, KEY, WORK, call, completion, delta, error
 from tests.model.test_replies import SAID, TEXT, anthropic, responses
 from tests.support.runs import Workspace, command_row, replay
 from uni_agent import BadInput, run
+from uni_agent.cli.drive import resume_command
 from uni_agent.results.record import Stop
 from uni_agent.scripted import ScriptedModel, Turn
 
@@ -143,3 +144,8 @@ async def test_a_garbled_tool_name_does_not_go_back(play, vendor):
     await play(completion(tool_calls=[call("{}", name="shell <|channel|>")]), DONE)
     _, reply, result = vendor.bodies[1]["messages"]
     assert reply["tool_calls"][0]["function"]["name"] == "invalid_name" and "shell <|channel|>" in result["content"]
+
+
+def test_the_printed_resume_command_hides_a_header():
+    command = resume_command(["run", "--set", "agent.model.headers.X-Team=team-secret-1"], "--run-id", "r", "logs")
+    assert "X-Team=..." in command and "team-secret-1" not in command

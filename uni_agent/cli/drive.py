@@ -74,7 +74,8 @@ def resume_command(argv: Sequence[str], id_flag: str, run_id: str, log_dir: str)
         if flag == "--api-key" or (flag == "--set" and name == "agent.model.api_key"):
             had_key = True
         elif flag == "--set":
-            kept += [flag, f"{name}=..." if SECRET.search(name.rpartition(".")[2]) else value]
+            is_secret = SECRET.search(name.rpartition(".")[2]) or name.startswith("agent.model.headers.")
+            kept += [flag, f"{name}=..." if is_secret else value]
     script = sys.argv[0]
     if script.endswith("__main__.py"):
         program = [sys.executable, "-m", "uni_agent"]
