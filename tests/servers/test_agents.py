@@ -1,6 +1,7 @@
 """The real agents on the real vLLM and SGLang servers, which sample a script with Qwen's tokenizer and template."""
 
 import json
+import re
 import shlex
 
 import pytest
@@ -10,7 +11,7 @@ from tests.support.clis import cli_env
 from tests.support.parts import ROOT, UNI_AGENT, swe_images
 from tests.support.podman import django_instance
 from tests.support.qwen import call_text, load_tokenizer
-from tests.support.runs import Workspace
+from tests.support.runs import Workspace, command_row
 from tests.support.servers import TOOL_PARSER, by_turn, serve, tiny_qwen
 from tests.support.wheel import wheel_env
 from uni_agent.tasks.swe_bench.preprocess import convert
@@ -55,11 +56,12 @@ def finish(agent):
     return endings.get(agent, "Done.")
 
 
-def run_agent(server, folder, agent, route, **model):
+def run_agent(server, folder, agent, route, rows=None, **model):
+    """No --model is given, so each agent must use the one that is served."""
     config = {"name": "command", "agent": {"name": agent, "model": model}}
-    space = Workspace(folder, config=config, env=cli_env(*{agent} - {"react"}))
-    direct = ["--base-url", server.base_url, "--model", server.name]
-    return space.run(*(direct if route == "direct" else gateway_flags(server)))
+    space = Workspace(folder, rows, config, env=cli_env(*{agent} - {"react"}))
+    flags = ["--base-url", server.base_url] if route == "direct" else gateway_flags(server)
+    return space.run(*flags, "--concurrency", 1)  # so that a row finds the one before it in the prefix cache
 
 
 def assert_tokens_are_the_servers(run, server, replies):
@@ -77,13 +79,65 @@ def assert_tokens_are_the_servers(run, server, replies):
 @each_route
 @each_agent
 def test_each_agent_resolves_a_task(server, tmp_path, agent, route):
+    """Each asks for more tokens than the context has: Claude Code does so by default."""
     replies = ["I will make the file.\n\n" + shell(agent, "touch done; echo $((6 * 7))th"), finish(agent)]
     server.script = by_turn(replies)
-    run = run_agent(server, tmp_path, agent, route)
+    model = {} if agent == "claude_code" else {"max_tokens_per_turn": 2 * CONTEXT}
+    run = run_agent(server, tmp_path, agent, route, **model)
     assert (run.status, run.outcomes) == (0, ["resolved"])
     assert "42th" in load_tokenizer().decode(server.prompts[-1])
     if route == "gateway":
         assert_tokens_are_the_servers(run, server, replies)
+
+
+@each_agent
+def test_no_call_of_a_reply_that_was_cut_off_is_run_and_the_episode_goes_on(server, tmp_path, agent):
+    prompts, route = [], {"vllm": "direct", "sglang": "gateway"}[server.kind]  # one route on each, to save time
+
+    def script(prompt):
+        prompts.append(prompt)
+        if len(prompts) == 1:
+            return shell(agent, "touch first") + "\n" + shell(agent, "touch second; : " + "word " * 200)
+        return finish(agent) if "42th" in prompt else shell(agent, "touch done; echo $((6 * 7))th")
+
+    server.script = script
+    row = command_row("a", verify="test -e done -a ! -e first -a ! -e second")
+    run = run_agent(server, tmp_path, agent, route, [row], max_tokens_per_turn=100)
+    assert (run.status, run.outcomes) == (0, ["resolved"])
+    told = prompts[1].removeprefix(prompts[0])
+    assert re.search("cut off|token limit", told), told
+
+
+def test_an_edit_that_lost_its_last_argument_deletes_nothing(server, tmp_path):
+    """vLLM's parser returns this call as valid JSON without `new_str`, which would delete `old_str`."""
+    edit = {"command": "str_replace", "path": "/tmp/code", "old_str": "keep me", "new_str": "word " * 200}
+    check = shell("react", "grep -q 'keep me' /tmp/code && touch done")
+    replies = [shell("react", "echo keep me >/tmp/code"), call_text("qwen3_coder", "str_replace_editor", **edit), check]
+    server.script = by_turn([*replies, finish("react")])
+    run = run_agent(server, tmp_path, "react", "direct", max_tokens_per_turn=100)
+    assert (run.status, run.outcomes) == (0, ["resolved"])
+
+
+@each_route
+def test_a_context_that_is_exactly_full_is_graded(server, tmp_path, route):
+    """The task's text is padded so that the second prompt ends around the last token of the context."""
+    server.script = by_turn([shell("react", "touch done"), finish("react")])
+    run_agent(server, tmp_path, "react", route, [command_row("a", prompt="a")])
+    free = CONTEXT - len(server.prompts[-1])
+    rows = [command_row(f"row{more}", prompt="a" + " a" * (free + more)) for more in (-6, -1, 0, 1)]
+    run = run_agent(server, tmp_path, "react", route, rows)
+    assert (run.status, run.outcomes) == (0, ["resolved"] * 4)
+    assert max(map(len, server.prompts)) == {"vllm": CONTEXT - 1, "sglang": CONTEXT - 6}[server.kind]
+    assert {each["stop_reason"] for each in run.result["rollouts"]} <= {"context_overflow", "max_tokens"}
+
+
+@pytest.mark.parametrize("agent", ["claude_code", "codex", "mini_swe_agent"])
+def test_a_cli_that_fills_the_context_is_graded(server, tmp_path, agent):
+    fill = shell(agent, "touch done; seq 10000 11500")  # about 9,000 tokens of output
+    server.script = lambda prompt: fill if len(server.prompts) < 12 else finish(agent)
+    run = run_agent(server, tmp_path, agent, {"vllm": "gateway", "sglang": "direct"}[server.kind])
+    assert (run.status, run.outcomes) == (0, ["resolved"])
+    assert run.result["rollouts"][0]["stop_reason"] == "context_overflow"
 
 
 @pytest.mark.parametrize("started", ["vllm"], indirect=True)

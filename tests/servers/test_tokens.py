@@ -8,7 +8,7 @@ import pytest
 from tests.servers.kit import ROUTES, assert_logprobs_match, gateway_client, gateway_flags
 from tests.support.engine import ScriptedEngine
 from tests.support.parts import UNI_AGENT
-from tests.support.qwen import smol
+from tests.support.qwen import smol, template_file
 from tests.support.runs import Workspace
 from tests.support.servers import serve
 from uni_agent.service.scheduling.engines import read_cache
@@ -22,11 +22,14 @@ KINDS = {"vllm": "processed", "sglang": "temperature"}
 
 @pytest.fixture(scope="module", params=list(KINDS))
 def started(request):
-    """Neither has a tool parser. SGLang lists a context that is twice what its KV cache holds."""
+    """vLLM has a tool parser, and SmolLM2's template, which drops tools. SGLang has Qwen's template and no parser,
+    and lists a context that is twice what its KV cache holds."""
     if request.param == "vllm":
-        starting = serve("vllm", smol(), "--logprobs-mode", "processed_logprobs", context=CONTEXT)
+        flags = ["--logprobs-mode", "processed_logprobs", "--enable-auto-tool-choice", "--tool-call-parser", "hermes"]
+        starting = serve("vllm", smol(), *flags, context=CONTEXT)
     else:
-        starting = serve("sglang", smol(), context=2 * CONTEXT, cache_tokens=CONTEXT)
+        flags = ["--chat-template", template_file("qwen3_coder")]
+        starting = serve("sglang", smol(), *flags, context=2 * CONTEXT, cache_tokens=CONTEXT)
     with starting as server:
         yield server
 
@@ -46,6 +49,14 @@ def test_doctor_names_the_kind_of_logprobs_and_the_flag_for_the_other(server, tm
     run = Workspace(tmp_path, config=config).run(*gateway_flags(server), command=[*UNI_AGENT, "doctor"])
     flag = {"vllm": "--logprobs-mode raw_logprobs", "sglang": "SGLANG_RETURN_ORIGINAL_LOGPROB=1"}[server.kind]
     assert f"logprobs: {KINDS[server.kind]}: " in run.out and flag in run.out
+
+
+@pytest.mark.parametrize("command", ["doctor", "run"])
+def test_a_server_that_cannot_use_tools_is_reported_and_scores_nothing(server, tmp_path, command):
+    run = Workspace(tmp_path).run("--base-url", server.base_url, command=[*UNI_AGENT, command])
+    assert run.status != 0
+    assert {"vllm": "template drops the tools", "sglang": "no tool parser"}[server.kind] in run.out + run.err
+    assert not run.result or "wrong_answer" not in run.outcomes
 
 
 async def test_the_gateway_lists_the_context_that_the_server_can_use(server):

@@ -41,6 +41,7 @@ from tests.support.cluster import Network
 from tests.support.engine import by_turn
 from tests.support.parts import BIN, cached, fetch, program
 from tests.support.qwen import IM_END, MAX_MODEL_LEN, checkpoint, load_tokenizer, smol
+from uni_agent.gateway.logprobs import PROBE_PROMPT
 
 SOURCES = Path(__file__).with_name("cpu_servers")
 TOOL_PARSER = {
@@ -111,6 +112,8 @@ class Server:
         self.log = network.folder / f"{kind}-{self.port}.log"
 
     def reply_ids(self, prompt_ids):
+        if tuple(prompt_ids) == PROBE_PROMPT:  # the gateway is measuring the kind of logprobs
+            return None
         tokenizer = load_tokenizer(self.model)
         self.prompts.append(prompt_ids)
         text = self.script(tokenizer.decode(prompt_ids, skip_special_tokens=False))
