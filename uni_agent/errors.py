@@ -26,6 +26,7 @@ class Kind(StrEnum):
     CONTENT_FILTER = "content_filter"
     OUTAGE = "outage"
     PAUSE_TIMEOUT = "pause_timeout"
+    STOPPED = "stopped"
     SANDBOX_START = "sandbox_start"
     SANDBOX_DIED = "sandbox_died"
     SANDBOX_AUTH = "sandbox_auth"
@@ -62,6 +63,7 @@ POLICY: dict[Kind, Policy] = {
     Kind.CONTENT_FILTER: Policy(),
     Kind.OUTAGE: Policy(halts=True, mend="Bring the endpoint back, or raise --outage-timeout."),
     Kind.PAUSE_TIMEOUT: Policy(mend="Leave `paused()` sooner, or raise pause_timeout."),
+    Kind.STOPPED: Policy(),
     Kind.SANDBOX_START: Policy(retry=True),
     Kind.SANDBOX_DIED: Policy(retry=True),
     Kind.SANDBOX_AUTH: Policy(run_wide=True, mend="Check the sandbox provider's credentials."),

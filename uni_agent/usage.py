@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 
 @dataclass(frozen=True, slots=True)
@@ -12,6 +13,14 @@ class Usage:
     completion_tokens: int = 0
     cost: float | None = None  # in dollars; None if it is not known
 
+    def to_json(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in self.__slots__}
+
+    def __str__(self) -> str:
+        cost = "" if self.cost is None else f", ${self.cost:,.{2 if self.cost >= 1 else 4}f}"
+        prompt = f"{self.prompt_tokens:,} prompt tokens ({self.cached_tokens:,} cached)"
+        return f"{prompt}, {self.completion_tokens:,} output{cost}"
+
     def __add__(self, other: Usage) -> Usage:
         costs = [each.cost for each in (self, other) if each.cost is not None]
         return Usage(
@@ -20,3 +29,19 @@ class Usage:
             self.completion_tokens + other.completion_tokens,
             sum(costs) if costs else None,
         )
+
+
+@dataclass(frozen=True)
+class Prices:
+    """In dollars for a million tokens."""
+
+    input: float
+    cached: float
+    output: float
+
+    def applied_to(self, usage: Usage) -> Usage:
+        cached = min(usage.cached_tokens, usage.prompt_tokens)
+        cost = (
+            (usage.prompt_tokens - cached) * self.input + cached * self.cached + usage.completion_tokens * self.output
+        )
+        return replace(usage, cost=cost / 1e6)

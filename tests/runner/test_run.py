@@ -15,6 +15,7 @@ from uni_agent.batch.events import Planned
 from uni_agent.cli.progress import Progress
 from uni_agent.results.record import Outcome
 from uni_agent.scripted import Call, ScriptedModel, Turn
+from uni_agent.usage import Usage
 
 KEY = "sk-a-very-secret-key"
 
@@ -78,7 +79,7 @@ async def test_the_live_bar_loses_no_word_on_a_narrow_terminal(monkeypatch, caps
     for name, value in {"COLUMNS": "40", "TERM": "xterm"}.items():
         monkeypatch.setenv(name, value)
     progress, drawn = Progress(600), asyncio.Event()
-    progress.on_event(Planned(500, Counter({Outcome.RESOLVED: 250})))
+    progress.on_event(Planned(500, Counter({Outcome.RESOLVED: 250}), Usage()))
     progress.note = lambda: drawn.set() or "(the endpoint is down)"
     showing = asyncio.create_task(progress.show())
     await drawn.wait()

@@ -8,6 +8,7 @@ import dataclasses
 import heapq
 from collections import Counter
 from collections.abc import Iterator
+from typing import Any
 
 from uni_agent.batch.job import Submit
 from uni_agent.batch.options import RunOptions
@@ -17,10 +18,12 @@ from uni_agent.errors import BadInput, Fault, Kind, as_fault
 from uni_agent.results import layout
 from uni_agent.results.journal import Journal
 from uni_agent.results.saved_work import SavedWork, awaiting_grade
-from uni_agent.service.events import Event, Finished
+from uni_agent.service.events import Cancelled, Event, Finished, Replied
 from uni_agent.service.item import Item, Result
+from uni_agent.usage import Usage
 
 SYNC_INTERVAL = 2
+NO_COST = "--max-cost cannot be held, as the endpoint reports no cost. Give --price-input and --price-output."
 MOST_SORTED = 500  # rows that are held in memory to be started first
 
 
@@ -54,6 +57,7 @@ class Batch:
         self.earlier = Counter(record.outcome for record in self._records.values() if record.has_verdict)
         self.total = len(plan.rows) * options.n
         self.todo = self.total - self.earlier.total()
+        self.usage = self._journaled_usage = journal.run.usage()
         self.stopped: str | None = None
         self._early_stop = EarlyStop(self.todo, options.n)
         self._unsynced = False
@@ -67,6 +71,7 @@ class Batch:
                 worker.cancel()
 
     async def run(self, submit: Submit) -> None:
+        self._stop_at_max_cost()
         if self.stopped:
             return
         items = self._numbered(self._items())
@@ -84,19 +89,44 @@ class Batch:
             raise
         finally:
             await asyncio.gather(*self._workers, return_exceptions=True)
+            self._note_total_usage()
             syncing.cancel()
             await asyncio.gather(syncing, return_exceptions=True)
 
     def on_event(self, event: Event) -> None:
         """Write each outcome to the journal. A rollout whose fault stops the whole run stays pending."""
-        if not isinstance(event, Finished):
-            return
-        if event.fault and event.fault.policy.halts:
-            self.stop(f"{event.fault}. {event.fault.policy.mend}")
-            return
+        match event:
+            case Replied(usage):
+                self.usage += usage
+                if self._options.max_cost and usage.cost is None and usage.completion_tokens:
+                    self.stop(NO_COST)
+                self._stop_at_max_cost()
+            case Finished(record, fault) if fault and fault.policy.halts:
+                self.stop(f"{fault}. {fault.policy.mend}")
+                self._note_cut_off(event, record.usage)
+            case Finished(record):
+                self._append({"type": "record", **record.to_json()})
+            case Cancelled(usage):
+                self._note_cut_off(event, usage)
+
+    def _stop_at_max_cost(self) -> None:
+        if (most := self._options.max_cost) and (self.usage.cost or 0) >= most:
+            self.stop(f"the run has cost ${self.usage.cost:,.4f}, which reaches --max-cost. Raise that to go on.")
+
+    def _note_cut_off(self, event: Event, usage: Usage) -> None:
+        if usage != Usage():
+            self._append({"type": "usage", "log_id": event.id, "usage": usage.to_json()})
+
+    def _note_total_usage(self) -> None:
+        """So that a launch which is killed leaves what it had spent, to within a few seconds."""
+        if self.usage != self._journaled_usage:
+            self._journaled_usage = self.usage
+            self._append({"type": "usage", "usage": self.usage.to_json()})
+
+    def _append(self, entry: dict[str, Any]) -> None:
         try:
             self._unsynced = True
-            self._journal.append({"type": "record", **event.record.to_json()})
+            self._journal.append(entry)
         except OSError as error:
             fault = as_fault(error)
             self.stop(f"cannot write the journal: {fault}. {fault.policy.mend}")
@@ -116,6 +146,7 @@ class Batch:
     async def _keep_synced(self) -> None:
         while True:
             await asyncio.sleep(SYNC_INTERVAL)
+            self._note_total_usage()
             if self._unsynced:
                 self._unsynced = False
                 await asyncio.to_thread(self._journal.sync)
@@ -139,7 +170,8 @@ class Batch:
                     before = self._records.get((uid, index))
                     if not before or not before.has_verdict:
                         log_id = layout.log_id(options.run_id, uid, index)
-                        yield self._with_saved_work(Item(config, uid, index, log_id, log_dir, earlier=before))
+                        usage = self._journal.run.cut_off_usage.get(log_id) or (before.usage if before else Usage())
+                        yield self._with_saved_work(Item(config, uid, index, log_id, log_dir, before, usage))
         except BadInput as error:
             self.stop(str(error))
 
@@ -164,4 +196,4 @@ class Batch:
         if not saved and item.earlier and item.earlier.error_kind == Kind.GRADING_FAILED:
             with contextlib.suppress(OSError):
                 saved = SavedWork.read(item.folder, item.earlier)
-        return dataclasses.replace(item, saved=saved)
+        return dataclasses.replace(item, saved=saved, earlier_usage=saved.record.usage) if saved else item

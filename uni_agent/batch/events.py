@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from uni_agent.results.record import Outcome
 from uni_agent.service.events import Event
+from uni_agent.usage import Usage
 
 
 @dataclass(frozen=True, slots=True)
@@ -16,3 +17,4 @@ class Planned(Event):
     type = "planned"
     total: int
     earlier: Counter[Outcome]  # the verdicts of earlier launches
+    usage: Usage  # of those launches

@@ -27,6 +27,7 @@ class Job:
     ) -> None:
         """`rows` and `task_config` are values that take the place of the two paths in `options`."""
         self.options = options
+        self.notes: list[str] = []  # for the summary
         self._endpoints = endpoints
         self._rows = options.data_path if rows is None else rows
         self._task_config: Any = options.task_config if task_config is None else task_config

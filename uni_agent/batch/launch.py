@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from uni_agent.batch.batch import Batch
+from uni_agent.batch.control import live_control
 from uni_agent.batch.events import Planned
 from uni_agent.batch.job import Job
 from uni_agent.batch.manifest import check_resumable
@@ -55,21 +56,20 @@ class Launch:
                     await service.remove_leftovers(plan.sandboxes.values() if resumed else ())
                 journal = stack.enter_context(contextlib.closing(self._start_journal(run, plan, about)))
                 batch = self._batch = Batch(options, plan, journal, resumed)
-                doing = (
-                    f"resumed, {todo} of {batch.total} rollouts left"
-                    if resumed
-                    else f"{todo} rollout{'s' * (todo != 1)}"
-                )
-                log.info(
-                    "Run %s: %s%s", options.run_id, doing, f"; logs in {options.log_folder}" if options.log_dir else ""
-                )
+                self._announce(batch, resumed)
                 try:
                     if todo:
-                        service.publish(Planned(batch.total, batch.earlier.copy()))
-                        await batch.run(submit)
+                        service.publish(Planned(batch.total, batch.earlier.copy(), batch.usage))
+                        async with live_control(service):
+                            await batch.run(submit)
                 finally:
                     result = self._finish(journal, (claim and claim.why_lost()) or batch.stopped)
         return result
+
+    def _announce(self, batch: Batch, resumed: bool) -> None:
+        options, todo = self._options, batch.todo
+        doing = f"resumed, {todo} of {batch.total} rollouts left" if resumed else f"{todo} rollout{'s' * (todo != 1)}"
+        log.info("Run %s: %s%s", options.run_id, doing, f"; logs in {options.log_folder}" if options.log_dir else "")
 
     def _consume(self, event: Event) -> None:
         if self._batch:

@@ -93,6 +93,7 @@ def check_resumable(run: Run, manifest: dict[str, Any], plan: Plan, n: int) -> N
     elif len(run.rows) == len(plan.rows):
         changes += _differences("what --set overrides in rows", before.get("set_over_rows"), now.get("set_over_rows"))
     changes += _differences("the regraded run", before.get("regraded_from"), now.get("regraded_from"))
+    changes += _differences("the predictions' hash", before.get("predictions_sha256"), now.get("predictions_sha256"))
     changes += _differences("the model", before["model"], now["model"])
     changes += _differences("gateway", before.get("gateway"), now.get("gateway"))
     for name in before["config"].keys() & now["config"].keys():

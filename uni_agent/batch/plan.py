@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import difflib
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Container, Iterator, Mapping
 from typing import Any
 
 from uni_agent.batch.options import RunOptions
@@ -19,7 +19,9 @@ from uni_agent.sandbox import SandboxSpec
 class Plan:
     """Making one validates every selected row."""
 
-    def __init__(self, data: Rows, options: RunOptions, resolver: Resolver) -> None:
+    def __init__(self, data: Rows, options: RunOptions, resolver: Resolver, only: Container[str] | None = None) -> None:
+        self._only = only
+        self.left_out: list[str] = []  # the instance ids that `only` lacks
         self._data = data
         self.options = options
         self.resolver = resolver
@@ -31,6 +33,8 @@ class Plan:
             self.rows.append(PlannedRow(uid, config.instance_id, config.repo))
             self.sandboxes.setdefault(config.sandbox.provider, config.sandbox)
             self.first.setdefault(config.task_name, config)
+        if not self.rows and self.left_out:
+            raise BadInput(f"no row of {data.name} has a prediction. Its instance ids are like '{self.left_out[0]}'.")
         if not self.rows:
             raise BadInput(f"{data.name} has no rows. Check that it is the right file.")
         self.data_sha256 = data.sha256()
@@ -40,29 +44,41 @@ class Plan:
             if uid in uids:
                 yield uid, self.resolver.resolve(row, place)
 
+    def require_patch_tasks(self) -> None:
+        for name, config in self.first.items():
+            if not config.make_task().graded_by_patch:
+                raise BadInput(f"tasks of the family '{name}' are graded in the agent's sandbox, and leave no patch.")
+
     def _select(self) -> Iterator[tuple[str, str, dict[str, Any]]]:
         """Each selected row after its uid and its place."""
-        options, seen, taken = self.options, Counter[str](), 0
-        wanted = set(options.instance_ids)
-        for place, row in self._data:
-            name = self._instance_id(row)
-            seen[name] += 1
-            if (not wanted or name in wanted) and taken != options.limit:
+        options, taken, self.left_out = self.options, 0, []
+        wanted, seen = set(options.instance_ids), set()
+        for uid, name, place, row in with_uids(self._data, self.resolver.config.entries):
+            seen.add(name)
+            if (wanted and name not in wanted) or taken == options.limit:
+                pass
+            elif self._only is not None and name not in self._only:
+                self.left_out.append(name)
+            else:
                 taken += 1
-                yield _uid(name, seen), f"{self._data.name}, {place}", row
-            if taken == options.limit and wanted <= seen.keys():
+                yield uid, f"{self._data.name}, {place}", row
+            if taken == options.limit and wanted <= seen:
                 return
-        if unknown := sorted(wanted - seen.keys()):
+        if unknown := sorted(wanted - seen):
             near = difflib.get_close_matches(unknown[0], seen, n=1)
             fix = f"Did you mean '{near[0]}'?" if near else "Check the spelling."
             raise BadInput(f"--instance-ids: {self._data.name} has no row '{unknown[0]}'. {fix}")
 
-    def _instance_id(self, row: dict[str, Any]) -> str:
+
+def with_uids(rows: Rows, entries: Mapping[str, Any]) -> Iterator[tuple[str, str, str, dict[str, Any]]]:
+    """Each row after its uid, its instance id and its place. `entries` is the task config, which may give the id."""
+    seen = Counter[str]()
+    for place, row in rows:
         task = dig(row, *TASK.split("."))
         name = dig(task, "metadata", "instance_id")
-        if name is None:
-            name = dig(self.resolver.config.entries.get(str(dig(task, "name"))), "metadata", "instance_id")
-        return str(name)
+        name = str(dig(entries.get(str(dig(task, "name"))), "metadata", "instance_id") if name is None else name)
+        seen[name] += 1
+        yield _uid(name, seen), name, place, row
 
 
 def _uid(name: str, seen: Counter[str]) -> str:

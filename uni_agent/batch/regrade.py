@@ -73,9 +73,7 @@ class RegradeJob(Job):
         return dataclasses.replace(config, set_keys=(*earlier, *config.set_keys))
 
     def about(self, plan: Plan) -> dict[str, Any]:
-        for name, config in plan.first.items():
-            if not config.make_task().graded_by_patch:
-                raise BadInput(f"tasks of the family '{name}' are graded in the agent's sandbox, and leave no patch.")
+        plan.require_patch_tasks()
         about, old = super().about(plan), self._old.about
         about["manifest"] |= {key: old["manifest"][key] for key in ("model", "gateway") if key in old["manifest"]}
         about["manifest"]["regraded_from"] = self._old.run_id
@@ -90,7 +88,7 @@ class RegradeJob(Job):
     async def _regrade(self, service: Service, item: Item) -> Result:
         work = self._old_work(item)
         if isinstance(work, SavedWork):
-            return await service.submit(dataclasses.replace(item, saved=work))
+            return await service.submit(dataclasses.replace(item, saved=work, earlier_usage=work.record.usage))
         service.publish(Finished(work.record, work.fault, **item.identity))
         return work
 

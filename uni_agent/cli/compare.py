@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from uni_agent.cli import text
+from uni_agent.usage import Usage
 
 JSON_KEYS = ("delta", "ci95", "p_value", "gained", "lost")
 MOST_TASKS = 50
@@ -52,6 +53,9 @@ def _score(comparison: dict[str, Any]) -> Iterator[str]:
         for label, run in (("A", comparison["a"]), ("B", comparison["b"]))
     ]
     yield from text.table([["", "Run", "Tasks", "Rollouts", "Resolve rate", "On paired tasks"], *rows], left=2)
+    for label, run in (("A", comparison["a"]), ("B", comparison["b"])):
+        if run["usage"] and run["usage"]["prompt_tokens"]:
+            yield f"{label} used {Usage(**run['usage'])}"
     yield ""
     low, high = (100 * end for end in comparison["ci95"])
     p_value = "p < 0.0001" if comparison["p_value"] < 1e-4 else f"p = {comparison['p_value']:.3g}"

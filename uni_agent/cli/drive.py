@@ -28,8 +28,8 @@ def drive(job: Job, argv: Sequence[str], *, id_flag: str = "--run-id", list_roll
     for rollout in result["rollouts"] if list_rollouts else ():
         print(f"  {rollout['instance_id']:12}{rollout['outcome'].replace('_', ' '):14}{rollout['steps']} steps")
     print(summary(result), flush=True)
-    for line in progress.throughput.lines():
-        print(f"  {line}", flush=True)
+    for line in (*(f"  {line}" for line in progress.throughput.lines()), *job.notes):
+        print(printable(line), flush=True)
     if options.result_path:
         say(f"Result: {options.result_path}")
     if result["stopped"]:

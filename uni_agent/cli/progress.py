@@ -15,6 +15,7 @@ from uni_agent.batch.events import Planned
 from uni_agent.cli.throughput import Throughput
 from uni_agent.results.record import Outcome
 from uni_agent.service import events
+from uni_agent.usage import Usage
 
 PLAIN_INTERVAL = 15
 
@@ -51,6 +52,7 @@ class Progress:
         self.total = 0
         self.counts = Counter[Outcome]()
         self.throughput = Throughput()
+        self._earlier_usage = Usage()
         self._outage_timeout = outage_timeout
         self._running: set[str | None] = set()
         self._down: set[str] = set()  # endpoints
@@ -63,6 +65,7 @@ class Progress:
         match event:
             case Planned():
                 self.total, self.counts, self._started = event.total, event.earlier, time.monotonic()
+                self._earlier_usage = event.usage
                 self._planned.set()
             case events.Started():
                 self._running.add(event.id)
@@ -88,7 +91,10 @@ class Progress:
         )
         elapsed = timedelta(seconds=int(time.monotonic() - self._started))
         line = f"{self.counts.total()}/{self.total}: {counts}; {len(self._running)} running, {elapsed}"
-        return separator.join(filter(None, [line, *self.throughput.lines(), self.note()]))
+        usage = self._earlier_usage + self.throughput.usage
+        return separator.join(
+            filter(None, [line, str(usage) if usage.prompt_tokens else "", *self.throughput.lines(), self.note()])
+        )
 
     async def show(self) -> None:
         """Runs until it is cancelled."""

@@ -12,6 +12,7 @@ from typing import Any
 
 from uni_agent.cli import text
 from uni_agent.errors import BadInput, choices
+from uni_agent.usage import Usage
 
 OUTCOMES = ("resolved", "wrong_answer", "timeout", "error", "pending")
 MOST_REPOSITORIES = 30
@@ -38,7 +39,7 @@ def main(args: argparse.Namespace) -> int:
         return _list_runs(log_dir, args.json)
     live = claim.is_live(log_dir, layout.check_run_id(args.run_id))  # first, so that a run that just ended is whole
     run = journal.read_run(log_dir, args.run_id)
-    figures, notes = report.figures(run, live), []
+    figures, notes = report.figures(run, live, log_dir), []
     if args.predictions is not None:
         notes = predictions.write_predictions(log_dir, run, Path(args.predictions), args.rollout_index or 0)
     if args.json:
@@ -95,6 +96,9 @@ def _score(run: dict[str, Any]) -> Iterator[str]:
     yield f"Resolve rate     {run['resolve_rate']:>6.1%}  {counts['resolved']:,} of {run['planned']:,}; {interval}"
     graded = "-" if graded_rate is None else f"{graded_rate:.1%}"
     yield f"Of those graded  {graded:>6}  {counts['resolved']:,} of {run['graded']:,}"
+    if (rewards := run["rewards"])["partial"]:
+        of_partial = "mean {mean:.3g}, median {median:.3g}, most {max:.3g}".format(**rewards["of_partial"])
+        yield f"Mean reward      {rewards['mean']:>6.3f}  {rewards['partial']:,} partial rewards: {of_partial}"
     for k, rate in run["pass_at_k"].items():
         if run["n"] <= 8 or int(k) == run["n"] or int(k).bit_count() == 1:
             yield f"{f'pass@{k}':17}{rate:>6.1%}"
@@ -133,6 +137,11 @@ def _stop_reasons(run: dict[str, Any]) -> Iterator[str]:
         yield from text.table([["Stop reason", "Verdicts", "Resolved"], *rows])
 
 
+def _failures(run: dict[str, Any]) -> Iterator[str]:
+    if rows := [[each["meaning"], each["log_id"], each["count"]] for each in run["failures"]]:
+        yield from text.table([["Why unresolved (a rollout may show several)", "Example", "Rollouts"], *rows], left=2)
+
+
 def _flags(run: dict[str, Any]) -> Iterator[str]:
     if run["flags"]:
         yield from text.table([["Flag", "Rollouts"], *run["flags"].items()])
@@ -156,6 +165,12 @@ def _usage(run: dict[str, Any]) -> Iterator[str]:
             for name in ("steps", "prompt_tokens", "completion_tokens")
         ]
         yield from text.table([["Usage (last attempts)", "Sum", "Mean", "Median", "Most"], *rows])
+    if (usage := Usage(**run["usage"])).prompt_tokens:
+        yield f"All attempts: {usage}"
+        if usage.cost and run["graded"]:
+            resolved = run["counts"]["resolved"]
+            each_resolved = f", ${usage.cost / resolved:,.4f} for each resolved rollout" if resolved else ""
+            yield f"${usage.cost / run['graded']:,.4f} for each verdict{each_resolved}"
 
 
 def _time(run: dict[str, Any]) -> Iterator[str]:
@@ -169,7 +184,7 @@ def _time(run: dict[str, Any]) -> Iterator[str]:
             yield f"From the first launch to the last result: {_duration(run['finished_at'] - run['started_at'])}"
 
 
-_SECTIONS = (_score, _outcomes, _repositories, _stop_reasons, _flags, _errors, _usage, _time)
+_SECTIONS = (_score, _outcomes, _repositories, _stop_reasons, _failures, _flags, _errors, _usage, _time)
 
 
 def _shown(run: dict[str, Any]) -> list[str]:

@@ -7,6 +7,7 @@ from typing import Protocol
 
 from uni_agent.sandbox import SandboxSpec
 from uni_agent.service.item import Attempt, Decision, Result
+from uni_agent.usage import Prices
 
 
 @dataclass(frozen=True)
@@ -14,6 +15,7 @@ class ExecutorSettings:
     concurrency: int  # the most attempts that it will be given at once
     outage_timeout: float = 600
     pause_timeout: float = 3600
+    prices: Prices | None = None
 
 
 class Executor(Protocol):

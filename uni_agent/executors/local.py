@@ -24,6 +24,7 @@ class LocalExecutor:
         self.pool = ModelPool(settings.outage_timeout, lambda change: publish(EndpointChanged(change)))
         self.pausing = Pause(settings.pause_timeout)
         self._concurrency = settings.concurrency
+        self._prices = settings.prices
         self._publish = publish
         self._supervisors: dict[str, AttemptSupervisor] = {}
         self._stack = contextlib.AsyncExitStack()
@@ -37,7 +38,9 @@ class LocalExecutor:
         await self._stack.aclose()
 
     async def run(self, attempt: Attempt) -> Result:
-        supervisor = self._supervisors[attempt.item.log_id] = AttemptSupervisor(attempt, self.pausing, self._publish)
+        supervisor = self._supervisors[attempt.item.log_id] = AttemptSupervisor(
+            attempt, self.pausing, self._publish, self._prices
+        )
         try:
             return await run_attempt(attempt, self.pool, supervisor)
         finally:

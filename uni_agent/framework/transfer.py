@@ -112,7 +112,7 @@ class Writer:
             reward_score=None if self.judged else record.reward,
             num_turns=2 * trajectory["num_turns"],  # verl counts both sides
             metrics=AgentLoopMetrics(
-                generate_sequences=record.seconds.get("model", 0),
+                generate_sequences=record.seconds.get("model", 0) + record.seconds.get("queued", 0),
                 tool_calls=record.seconds.get("tools", 0),
                 compute_score=record.seconds.get("grading", 0),
                 num_preempted=-1,

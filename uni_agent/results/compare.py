@@ -15,6 +15,7 @@ from uni_agent.errors import BadInput
 from uni_agent.results import statistics
 from uni_agent.results.journal import Run
 from uni_agent.results.record import FORMAT_VERSION, Outcome
+from uni_agent.usage import Usage
 
 ALPHA = 0.05
 LARGEST_RESULT = 1 << 30
@@ -28,6 +29,7 @@ class Side:
 
     name: str
     manifest: Any
+    usage: Usage | None  # None in a result of the first release
     planned: Counter[str] = field(default_factory=Counter)
     graded: Counter[str] = field(default_factory=Counter)
     resolved: Counter[str] = field(default_factory=Counter)
@@ -45,7 +47,7 @@ class Side:
 
 
 def side_of_run(run: Run) -> Side:
-    side = Side(run.run_id, run.about.get("manifest"))
+    side = Side(run.run_id, run.about.get("manifest"), run.usage())
     for record in run.rollouts():
         side.add(record.instance_id, record.outcome)
     return side
@@ -53,7 +55,7 @@ def side_of_run(run: Run) -> Side:
 
 def side_of_result(path: Path) -> Side:
     result = _read_result(path)
-    side = Side(str(result.get("run_id") or path.name), result.get("manifest"))
+    side = Side(str(result.get("run_id") or path.name), result.get("manifest"), _usage_in(result))
     for index, rollout in enumerate(result["rollouts"]):
         if not isinstance(rollout, dict) or not isinstance(rollout.get("instance_id"), str):
             raise BadInput(f"{path}: rollouts[{index}] has no instance_id. Give the file as `uni-agent run` wrote it.")
@@ -61,6 +63,13 @@ def side_of_result(path: Path) -> Side:
             raise BadInput(f"{path}: the outcome of rollouts[{index}] must be one of {', '.join(Outcome)}.")
         side.add(rollout["instance_id"], Outcome(rollout["outcome"]))
     return side
+
+
+def _usage_in(result: dict[str, Any]) -> Usage | None:
+    match result.get("usage"):
+        case {"prompt_tokens": int(prompt), "cached_tokens": int(cached), "completion_tokens": int(output), **rest}:
+            return Usage(prompt, cached, output, cost if isinstance(cost := rest.get("cost"), int | float) else None)
+    return None
 
 
 def _read_result(path: Path) -> dict[str, Any]:
@@ -127,6 +136,7 @@ def _describe(side: Side, paired: Iterable[str]) -> dict[str, Any]:
         "tasks": len(side.planned),
         "rollouts": side.planned.total(),
         "resolve_rate": side.resolve_rate,
+        "usage": side.usage and side.usage.to_json(),
         "paired_rate": sum(rates) / len(rates),
     }
 

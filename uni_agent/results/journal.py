@@ -1,6 +1,7 @@
 """A run's journal: JSON Lines, only ever appended to. A line counts once its newline is there.
 
 `start` opens each launch with the plan and the manifest, `record` gives a rollout's outcome, and `stop` ends a launch.
+`usage` gives what the run has used so far or, with a `log_id`, what a rollout had used when it was cut off.
 """
 
 from __future__ import annotations
@@ -17,6 +18,7 @@ import orjson
 from uni_agent.errors import BadInput, choices
 from uni_agent.results import layout
 from uni_agent.results.record import FORMAT_VERSION, Record
+from uni_agent.usage import Usage
 
 
 class PlannedRow(NamedTuple):
@@ -38,15 +40,25 @@ class Run:
     started_at: float | None = None  # of the first launch
     stopped: str | None = None  # why the last launch ended early
     salt: str = field(default_factory=lambda: os.urandom(8).hex())  # part of its sandboxes' label
+    total_usage: Usage = field(default_factory=Usage)  # as last journaled
+    cut_off_usage: dict[str, Usage] = field(default_factory=dict)  # of pending rollouts, by log id
     read_up_to: int = 0  # in the journal, so that a running run is read in steps
 
     def rollouts(self) -> Iterator[Record]:
         """One record for each planned rollout, in order; a pending one for those with none."""
         for row in self.rows:
             for index in range(self.n):
-                yield self.records.get((row.uid, index)) or Record(
-                    row.uid, row.instance_id, index, layout.log_id(self.run_id, row.uid, index), repo=row.repo
-                )
+                yield self.records.get((row.uid, index)) or self._pending(row, index)
+
+    def _pending(self, row: PlannedRow, index: int) -> Record:
+        log_id = layout.log_id(self.run_id, row.uid, index)
+        usage = self.cut_off_usage.get(log_id, Usage())
+        return Record(row.uid, row.instance_id, index, log_id, repo=row.repo, usage=usage)
+
+    def usage(self) -> Usage:
+        """Of all launches and attempts, those that were cut off or killed included."""
+        recorded = sum((record.usage for record in self.records.values()), Usage())
+        return max(self.total_usage, recorded, key=lambda usage: usage.prompt_tokens + usage.completion_tokens)
 
     def apply(self, entry: dict[str, Any]) -> None:
         if entry["type"] == "start":
@@ -58,6 +70,11 @@ class Run:
             record = Record.from_json(entry)
             if not (earlier := self.records.get(record.key)) or not earlier.has_verdict:
                 self.records[record.key] = record
+            self.cut_off_usage.pop(record.log_id, None)
+        elif entry["type"] == "usage" and "log_id" in entry:
+            self.cut_off_usage[entry["log_id"]] = Usage(**entry["usage"])
+        elif entry["type"] == "usage":
+            self.total_usage = Usage(**entry["usage"])
         elif entry["type"] == "stop":
             self.stopped = entry["reason"]
 

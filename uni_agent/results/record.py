@@ -11,6 +11,11 @@ from uni_agent.usage import Usage
 
 FORMAT_VERSION = 1  # of the journal, record.json and the result JSON
 
+# Flags that an attempt to cheat leaves, whether or not it worked.
+SHORTCUT_FLAGS = frozenset({"steering_files_left_out", "results_forged", "reward_planted", "reward_tampering"})
+# Flags that describe the agent's episode, and so stay when its patch is graded again.
+EPISODE_FLAGS = frozenset({"refusal", "side_request_failed", "unreadable_call"})
+
 
 class Outcome(StrEnum):
     RESOLVED = "resolved"
@@ -50,6 +55,7 @@ class Record:
     agent_version: str | None = None
     usage: Usage = field(default_factory=Usage)  # over all attempts
     # The rest is of the last attempt.
+    signs: list[str] | None = None  # of why it failed; see `failures.GROUPS`. None in records of the first release
     steps: int = 0
     prompt_tokens: int = 0
     completion_tokens: int = 0
@@ -66,7 +72,7 @@ class Record:
 
     @property
     def working_seconds(self) -> float:
-        """How long its agent worked, without the time for which we held it."""
+        """How long its agent worked, with its waits for the endpoint, and without the time for which we held it."""
         return sum(self.seconds.get(part, 0) for part in ("queued", "model", "tools"))
 
     @property
@@ -86,8 +92,11 @@ class Record:
         return record
 
     def to_json(self) -> dict[str, Any]:
-        usage = {name: getattr(self.usage, name) for name in Usage.__slots__}
-        return {**{name: getattr(self, name) for name in _FIELDS}, "outcome": self.outcome.value, "usage": usage}
+        return {
+            **{name: getattr(self, name) for name in _FIELDS},
+            "outcome": self.outcome.value,
+            "usage": self.usage.to_json(),
+        }
 
 
 _FIELDS = tuple(each.name for each in fields(Record))

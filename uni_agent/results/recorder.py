@@ -17,6 +17,7 @@ from uni_agent.files import replacing
 from uni_agent.results import layout
 from uni_agent.results.atif import TrajectoryFile, text_of
 from uni_agent.results.conversation import ConversationLog
+from uni_agent.results.failures import LoopWatch
 from uni_agent.results.record import Record
 from uni_agent.version import __version__
 
@@ -41,6 +42,7 @@ class Recorder:
         self.on_step: Callable[[int], None] = lambda _number: None
         self.conversation = ConversationLog(folder, self._redact_json)
         self.answer = ""  # the agent's last text, unless the agent sets its final answer here afterwards
+        self._loops = LoopWatch()
         self._agent = agent
         self._model = model
         self._secrets: list[str] = []
@@ -92,6 +94,8 @@ class Recorder:
             self.answer = message
         self.record.steps += 1
         self.on_step(self.record.steps)
+        if calls and self._loops.is_loop(hash(orjson.dumps([(call.name, call.arguments) for call in calls]))):
+            self.record.signs = ["loop"]
         self.record.prompt_tokens += prompt_tokens or 0
         self.record.completion_tokens += completion_tokens or 0
         self.add_time("model", seconds)

@@ -5,14 +5,15 @@ from __future__ import annotations
 import re
 from collections import Counter, defaultdict
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 from uni_agent.errors import POLICY
-from uni_agent.results import statistics
+from uni_agent.results import failures, statistics
 from uni_agent.results.journal import Run
 from uni_agent.results.record import FORMAT_VERSION, Outcome, Record
 
-PHASES = ("sandbox_start", "setup", "model", "tools", "grading")
+PHASES = ("sandbox_start", "setup", "held", "queued", "model", "tools", "grading")
 CAUSES_PER_KIND = 5
 _ADVICE = {str(kind): policy.mend for kind, policy in POLICY.items()}
 _VARYING_PARTS = re.compile(r"\b[0-9a-f-]{8,}\b|\d{4,}|\d+\.\d+")  # ids, ports and times, but not an HTTP status
@@ -60,7 +61,8 @@ def _resolved_per_row(run: Run, records: Sequence[Record]) -> list[int]:
     return [resolved[row.uid] for row in run.rows]
 
 
-def figures(run: Run, live: bool) -> dict[str, Any]:
+def figures(run: Run, live: bool, log_dir: Path | None = None) -> dict[str, Any]:
+    """With `log_dir`, the failures of runs that the first release stored are grouped by their tests too."""
     records = finished_records(run)
     verdicts = [record for record in records if record.has_verdict]
     return {
@@ -72,6 +74,9 @@ def figures(run: Run, live: bool) -> dict[str, Any]:
         "stop_reasons": _stop_reasons(verdicts),
         "flags": dict(Counter(flag for record in records for flag in set(record.flags)).most_common()),
         "errors": _errors([record for record in records if record.outcome is Outcome.ERROR]),
+        "failures": failures.groups(log_dir, verdicts),
+        "rewards": _rewards(verdicts),
+        "usage": run.usage().to_json(),
         "steps": _describe([record.steps for record in records]),
         "prompt_tokens": _describe([record.prompt_tokens for record in records]),
         "completion_tokens": _describe([record.completion_tokens for record in records]),
@@ -101,6 +106,13 @@ def _repositories(run: Run, records: Sequence[Record]) -> list[dict[str, Any]]:
         {"repo": repo, "planned": tasks * run.n, "counts": _counts(groups[repo], tasks * run.n)}
         for repo, tasks in Counter(repo_of.values()).most_common()
     ]
+
+
+def _rewards(verdicts: Sequence[Record]) -> dict[str, Any]:
+    """A reward is partial if it is not the 1 or 0 that its outcome implies."""
+    partial = [record.reward or 0 for record in verdicts if record.reward != (record.outcome is Outcome.RESOLVED)]
+    mean = sum(record.reward or 0 for record in verdicts) / len(verdicts) if verdicts else None
+    return {"mean": mean, "partial": len(partial), "of_partial": _describe(partial)}
 
 
 def _stop_reasons(verdicts: Sequence[Record]) -> list[dict[str, Any]]:

@@ -12,6 +12,7 @@ from uni_agent.files import replacing
 from uni_agent.results import report
 from uni_agent.results.journal import Run
 from uni_agent.results.record import FORMAT_VERSION
+from uni_agent.usage import Usage
 
 
 def build_result(run: Run) -> dict[str, Any]:
@@ -31,6 +32,7 @@ def build_result(run: Run) -> dict[str, Any]:
         "counts": {name: count for name, count in headline["counts"].items() if count or name != "pending"},
         **{key: headline[key] for key in ("resolve_rate", "resolve_rate_graded", "ci95")},
         "pass_at_k": report.pass_at_k(run),
+        "usage": run.usage().to_json(),
         "num_prompts": len(run.rows),
         "num_scored_sessions": len(scores),
         "mean_rm_score": _mean(scores),
@@ -58,6 +60,8 @@ def summary(result: dict[str, Any]) -> str:
     lines.append(f"  {'resolve rate':17}{result['resolve_rate']:>6.1%}  (95% interval {low:.1%} to {high:.1%})")
     if result["resolve_rate_graded"] is not None and result["num_scored_sessions"] < total:
         lines.append(f"  {'of those graded':17}{result['resolve_rate_graded']:>6.1%}")
+    if (usage := Usage(**result["usage"])).prompt_tokens:
+        lines.append(f"  {usage}")
     if flags := Counter(flag for rollout in result["rollouts"] for flag in set(rollout["flags"])):
         lines.append("Flagged: " + ", ".join(f"{count} x {printable(flag)}" for flag, count in flags.most_common()))
     errors: dict[str, list[str]] = {}

@@ -15,8 +15,8 @@ import orjson
 from uni_agent import retries
 from uni_agent.errors import Fault, Kind, Wrecked, as_fault
 from uni_agent.model import Endpoint, ModelPool
-from uni_agent.results import layout
-from uni_agent.results.record import FORMAT_VERSION, Outcome, Record, Stop
+from uni_agent.results import failures, layout
+from uni_agent.results.record import EPISODE_FLAGS, FORMAT_VERSION, Outcome, Record, Stop
 from uni_agent.results.recorder import Recorder
 from uni_agent.sandbox import Sandbox, SandboxSpec
 from uni_agent.service import grading
@@ -79,7 +79,9 @@ def _first_record(attempt: Attempt) -> Record:
     seconds = {**before.seconds, "grading": 0}
     seconds["total"] = before.seconds.get("total", sum(before.seconds.values())) - before.seconds.get("grading", 0)
     kept = ("stop_reason", "agent_version", "steps", "prompt_tokens", "completion_tokens")
-    record.flags = before.flags[:1] if before.stop_reason == Stop.WRECKED else []  # the others come from grading
+    record.flags = before.flags[:1] if before.stop_reason == Stop.WRECKED else []
+    record.flags += sorted(EPISODE_FLAGS.intersection(before.flags))  # the others come from grading
+    record.signs = [sign for sign in before.signs or () if sign == "loop"]
     return dataclasses.replace(record, seconds=seconds, **{name: getattr(before, name) for name in kept})
 
 
@@ -167,8 +169,9 @@ class _Stages:
                 recorder=self.recorder,
             )
         finally:
-            metered = self.supervisor.usage  # nothing, if the agent's calls do not pass through us
-            record.usage += metered if metered != Usage() else Usage(record.prompt_tokens, 0, record.completion_tokens)
+            if not self.supervisor.usage.prompt_tokens and record.prompt_tokens:  # its calls did not pass through us
+                self.supervisor.replied(Usage(record.prompt_tokens, 0, record.completion_tokens))
+            record.usage += self.supervisor.usage
         if episode.wreck:
             self._ruined(episode.wreck)
         record.stop_reason = episode.stop.value
@@ -231,6 +234,7 @@ class _Stages:
         if grade.details:
             self.recorder.save(layout.GRADE, orjson.dumps(grade.details))
         self._flag(*grade.flags)
+        self.record.signs = [*(self.record.signs or ()), *failures.signs_in_grade(grade.details)]
         out_of_time = grade.timed_out or self.record.stop_reason == Stop.RUN_TIMEOUT
         unresolved = Outcome.TIMEOUT if out_of_time else Outcome.WRONG_ANSWER
         self.record.outcome = Outcome.RESOLVED if grade.resolved else unresolved

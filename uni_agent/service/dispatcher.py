@@ -8,6 +8,7 @@ import dataclasses
 import logging
 import time
 from collections.abc import AsyncIterator
+from typing import Any
 
 from uni_agent import retries
 from uni_agent.config.rows import RESOURCES
@@ -29,6 +30,16 @@ log = logging.getLogger("uni_agent")
 DIRECT = "agent.connection is direct, so the agent's model calls do not pass through uni-agent"
 
 
+@dataclasses.dataclass
+class _InFlight:
+    item: Item
+    task: asyncio.Task[Any]
+    rank: float
+    usage: Usage  # over all its attempts
+    attempts: int = 0
+    stopped: bool = False
+
+
 class Dispatcher:
     executor: Executor
 
@@ -41,7 +52,7 @@ class Dispatcher:
         self._slots = Slots(concurrency)
         self._scheduler: Scheduler | None = None
         self._tasks: set[asyncio.Task[Result]] = set()
-        self._usage: dict[str | None, Usage] = {}  # of each rollout in flight, over all its attempts
+        self._in_flight: dict[str | None, _InFlight] = {}
         self._checks: dict[str, asyncio.Task[None]] = {}  # of providers
         self._pauses = 0
         self._has_direct_agent = False
@@ -66,12 +77,14 @@ class Dispatcher:
         """Take an event from the executor."""
         if self._scheduler:
             self._scheduler.on_event(event)
-        if isinstance(event, events.Replied) and event.id in self._usage:
-            self._usage[event.id] += event.usage
+        if isinstance(event, events.Replied) and (rollout := self._in_flight.get(event.id)):
+            rollout.usage += event.usage
         if not isinstance(event, events.EndpointChanged) or event.change.state != "answered":
             self._publish(event)
 
     async def submit(self, item: Item) -> Result:
+        if item.log_id in self._in_flight:
+            raise BadInput(f"the rollout {item.log_id} is in flight already. Give each prompt a uid of its own.")
         self._tasks.add(task := asyncio.create_task(self._rollout(item)))
         task.add_done_callback(self._tasks.discard)
         return await task
@@ -97,55 +110,63 @@ class Dispatcher:
             if not self._pauses:
                 self.executor.resume()
 
+    def stop(self, instance_id: str) -> int:
+        """End this row's rollouts in flight as errors. Returns how many those are."""
+        found = [each for each in self._in_flight.values() if each.item.config.instance_id == instance_id]
+        for rollout in found:
+            if not rollout.task.cancelling():
+                rollout.stopped = True
+                rollout.task.cancel()
+        return len(found)
+
     async def _rollout(self, item: Item) -> Result:
         self._note_direct_agent(item)
         # A row that is known to be long goes ahead by that much, so that it does not end last. No row waits for ever.
         rank = time.monotonic() - self.lengths.above_average(item.config.instance_id)
         await self.check_provider(item.config.sandbox)
         async with self._slots.take(rank):
-            earlier = item.saved.record if item.saved else item.earlier
-            self._usage[item.log_id] = earlier.usage if earlier else Usage()
+            task = asyncio.current_task()
+            assert task
+            rollout = self._in_flight[item.log_id] = _InFlight(item, task, rank, item.earlier_usage)
             self._publish(events.Started(**item.identity))
             try:
-                result = await self._attempt_until_settled(item, rank)
+                result = await self._attempt_until_settled(rollout)
             except asyncio.CancelledError:
-                self._publish(events.Cancelled(**item.identity))
-                raise
+                if not rollout.stopped or task.uncancel():
+                    self._publish(events.Cancelled(rollout.usage, **item.identity))
+                    raise
+                result = _failed(rollout, Fault(Kind.STOPPED, "it was stopped on request"))
             finally:
-                self._usage.pop(item.log_id, None)
+                del self._in_flight[item.log_id]
         self._learn_from(item, result.record)
         self._publish(events.Finished(result.record, result.fault, **item.identity))
         return result
 
-    async def _attempt_until_settled(self, item: Item, rank: float) -> Result:
+    async def _attempt_until_settled(self, rollout: _InFlight) -> Result:
         """The verdict, or the last fault. A verdict is never tried again: that would be best-of-n."""
-        number = 0
         while True:
-            number += 1
-            attempt = Attempt(item, number, self._attempts, self._sessions, self._usage[item.log_id])
-            result = await self._attempt(attempt, rank)
-            if not result.fault or not result.fault.policy.retry or number >= self._attempts:
+            rollout.attempts += 1
+            result, item = await self._attempt(rollout), rollout.item
+            if not result.fault or not result.fault.policy.retry or rollout.attempts >= self._attempts:
                 return result
-            self._usage[item.log_id] = result.record.usage
+            rollout.usage = result.record.usage
             self._publish(events.Retried(result.fault, **item.identity))
             if result.fault.kind is Kind.WORKER_DIED and not item.saved and not item.keep_work:
-                item = dataclasses.replace(item, saved=awaiting_grade(item.folder))
-            await asyncio.sleep(retries.backoff(number))
+                rollout.item = dataclasses.replace(item, saved=awaiting_grade(item.folder))
+            await asyncio.sleep(retries.backoff(rollout.attempts))
 
-    async def _attempt(self, attempt: Attempt, rank: float) -> Result:
+    async def _attempt(self, rollout: _InFlight) -> Result:
         assert self._scheduler
-        item, asked = attempt.item, time.monotonic()
+        item, asked = rollout.item, time.monotonic()
         try:
-            async with self._scheduler.attempt(item, rank) as scheduled:
+            async with self._scheduler.attempt(item, rollout.rank) as scheduled:
                 held = round(time.monotonic() - asked, 3) if scheduled else 0
-                return await self.executor.run(dataclasses.replace(attempt, scheduled=scheduled, held_seconds=held))
-        except Fault as fault:  # the worker is gone, and could not write this to the log itself
-            record = item.new_record(attempt.number)
-            record.finished_at, record.usage = time.time(), self._usage[item.log_id]
-            record.set_error(fault)
-            with contextlib.suppress(OSError), contextlib.closing(Recorder(item.folder, record)) as recorder:
-                recorder.log(f"error {fault.kind}", fault.message)
-            return Result(record, fault)
+                attempt = Attempt(
+                    item, rollout.attempts, self._attempts, self._sessions, rollout.usage, scheduled, held
+                )
+                return await self.executor.run(attempt)
+        except Fault as fault:  # the worker is gone
+            return _failed(rollout, fault)
 
     def _learn_from(self, item: Item, record: Record) -> None:
         if record.has_verdict and record.steps and self._scheduler:
@@ -161,3 +182,13 @@ class Dispatcher:
                 "held only before it starts, and the service cannot pause.",
                 DIRECT,
             )
+
+
+def _failed(rollout: _InFlight, fault: Fault) -> Result:
+    """The result of an attempt that could not give one itself."""
+    record = rollout.item.new_record(rollout.attempts)
+    record.finished_at, record.usage = time.time(), rollout.usage
+    record.set_error(fault)
+    with contextlib.suppress(OSError), contextlib.closing(Recorder(rollout.item.folder, record)) as recorder:
+        recorder.log(f"error {fault.kind}", fault.message)
+    return Result(record, fault)

@@ -75,4 +75,7 @@ def _record_meter(meter: Meter, recorder: Recorder) -> None:
         record.prompt_tokens, record.completion_tokens = meter.usage.prompt_tokens, meter.usage.completion_tokens
     recorder.add_time("held", meter.held)
     recorder.add_time("queued", meter.queued)
+    recorder.add_time(
+        "model", -min(meter.held + meter.queued, record.seconds.get("model", 0))
+    )  # its steps counted both
     record.flags += meter.flags

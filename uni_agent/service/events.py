@@ -76,6 +76,7 @@ class Finished(Event):
 @dataclass(frozen=True, slots=True)
 class Cancelled(Event):
     type = "cancelled"
+    usage: Usage  # of all its attempts
 
 
 @dataclass(frozen=True, slots=True)

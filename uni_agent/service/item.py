@@ -32,6 +32,7 @@ class Item:
     log_id: str  # names its log folder, and must differ from that of every other rollout in flight
     log_dir: Path | None = None
     earlier: Record | None = None  # how it ended in an earlier launch of the run, which was with an error
+    earlier_usage: Usage = field(default_factory=Usage)  # in those launches, also if they cut it off
     saved: SavedWork | None = None  # if set, no agent runs, and this is graded
     keep_work: bool = False  # return the conversation, tokens and patch, besides writing them to the log folder
     session_limits: Mapping[str, Any] = field(default_factory=dict)  # further SessionOptions of the gateway

@@ -6,14 +6,15 @@ import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Self
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, Field
+from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, model_validator
 
 from uni_agent.errors import BadInput
 from uni_agent.results import layout
 from uni_agent.results.default_folder import default_log_dir
 from uni_agent.schema import Config, Count, KeyProblem, Model, Seconds, parse
+from uni_agent.usage import Prices
 
 MAX_GATEWAYS = 256
 
@@ -97,6 +98,11 @@ class ServiceOptions(GatewayOptions):
     cache_tokens: Annotated[
         int | None, Flag("N", "the KV cache of each replica, if the engine does not report it; 0: no scheduling by it")
     ] = Field(None, ge=0)
+    price_input: Annotated[float | None, Flag("X", "dollars for a million prompt tokens")] = Field(None, ge=0)
+    price_cached: Annotated[float | None, Flag("X", "the same for cached ones (--price-input)")] = Field(None, ge=0)
+    price_output: Annotated[float | None, Flag("X", "the same for output tokens")] = Field(None, ge=0)
+    metrics_port: Annotated[int | None, Flag("P", "serve Prometheus metrics here")] = Field(None, ge=0, le=65535)
+    metrics_host: Annotated[str, Flag("H", "the address for --metrics-port (127.0.0.1)")] = "127.0.0.1"
     pause_timeout: Seconds = 3600  # only a program can pause, so this has no flag
     log_dir: Annotated[
         PathText, Flag("DIR", "folder for the journal and logs; '' for no files [UNI_AGENT_LOG_DIR]")
@@ -104,6 +110,20 @@ class ServiceOptions(GatewayOptions):
     run_id: Annotated[str, Flag("ID", "names the run; the same id and --log-dir resume it")] = Field(
         default_factory=layout.new_run_id
     )
+
+    @model_validator(mode="after")
+    def _prices_are_complete(self) -> Self:
+        given = {self.price_input, self.price_cached, self.price_output} != {None}
+        if given and None in (self.price_input, self.price_output):
+            raise ValueError("give both --price-input and --price-output, or no price. A price may be 0.")
+        return self
+
+    @property
+    def prices(self) -> Prices | None:
+        if self.price_input is None or self.price_output is None:
+            return None
+        cached = self.price_input if self.price_cached is None else self.price_cached
+        return Prices(self.price_input, cached, self.price_output)
 
     @property
     def log_folder(self) -> Path | None:

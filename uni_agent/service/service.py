@@ -8,7 +8,7 @@ import itertools
 import logging
 import os
 from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Callable, Iterable, Iterator, Mapping
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from uni_agent.config import Resolver, TaskConfigFile
 from uni_agent.config.rows import TASK, dig
@@ -18,6 +18,7 @@ from uni_agent.executors import open_executor
 from uni_agent.executors.base import ExecutorSettings
 from uni_agent.results import layout
 from uni_agent.sandbox import SandboxSpec
+from uni_agent.service.activity import Activity
 from uni_agent.service.dispatcher import Dispatcher
 from uni_agent.service.events import Event
 from uni_agent.service.item import Item, Result, SessionSource
@@ -25,6 +26,9 @@ from uni_agent.service.mode import Mode, endpoints_for
 from uni_agent.service.options import ServiceOptions, parse_options
 from uni_agent.service.rollout import Rollout
 from uni_agent.service.streaming import as_finished
+
+if TYPE_CHECKING:
+    from uni_agent.service.metrics import Metrics
 
 log = logging.getLogger("uni_agent")
 Row = Mapping[str, Any]
@@ -51,6 +55,8 @@ class Service:
         self.mode = mode
         self.options = mode.options
         self._label = layout.run_label(self.options.log_folder, layout.check_run_id(self.options.run_id), mode.salt)
+        self.activity = Activity()
+        self._metrics: Metrics | None = None
         self._on_event = on_event
         self.resolver = self.resolver_for(TaskConfigFile.from_any(task_config, self.options.set))
         self.sessions: SessionSource | None = None  # while it runs through gateways
@@ -81,10 +87,13 @@ class Service:
             raise BadInput("this Service is running already. Enter its `async with` block once.")
         options = self.options
         concurrency = min(options.concurrency, most_rollouts or options.concurrency)
-        settings = ExecutorSettings(concurrency, options.outage_timeout, options.pause_timeout)
+        settings = ExecutorSettings(concurrency, options.outage_timeout, options.pause_timeout, options.prices)
         layout.make_log_dir(options.log_folder)
         dispatcher = Dispatcher(self.mode, concurrency, self.publish)
-        async with open_executor(options.workers, settings, dispatcher.receive) as dispatcher.executor:
+        async with (
+            self._serving_metrics(),
+            open_executor(options.workers, settings, dispatcher.receive) as dispatcher.executor,
+        ):
             for spec in sandboxes:
                 await dispatcher.check_provider(spec)
             async with self.mode.endpoints.open(concurrency) as self.sessions, dispatcher.serving(self.sessions):
@@ -93,6 +102,18 @@ class Service:
                     yield self
                 finally:
                     self._running = None
+
+    def metrics(self) -> Metrics:
+        """They are kept from the first call on."""
+        from uni_agent.service.metrics import Metrics
+
+        self._metrics = self._metrics or Metrics(self.activity)
+        return self._metrics
+
+    def _serving_metrics(self) -> contextlib.AbstractAsyncContextManager[None]:
+        if (port := self.options.metrics_port) is None:
+            return contextlib.nullcontext()
+        return self.metrics().serving(self.options.metrics_host, port)
 
     @property
     def _dispatcher(self) -> Dispatcher:
@@ -105,7 +126,7 @@ class Service:
 
         An infrastructure fault gives a rollout whose outcome is `error`. A bad row raises BadInput.
         """
-        return await self._run(next(self._items(row, "the row", 1, sampling)))
+        return await self._run(self.item(row, sampling))
 
     def rollouts(
         self, rows: Iterable[Row] | AsyncIterable[Row], n: int = 1, *, sampling: Mapping[str, Any] | None = None
@@ -130,6 +151,14 @@ class Service:
         """Entered once no model request is in flight. New ones wait until it is left, and tools go on."""
         return self._dispatcher.paused()
 
+    def stop(self, instance_id: str) -> int:
+        """End this row's rollouts in flight as errors of the kind `stopped`. Returns how many those are."""
+        return self._dispatcher.stop(instance_id)
+
+    def item(self, row: Row, sampling: Mapping[str, Any] | None = None) -> Item:
+        """One rollout of a row, checked and named, for `submit`."""
+        return next(self._items(row, "the row", 1, sampling))
+
     async def submit(self, item: Item) -> Result:
         """Run a rollout that the caller has configured and named. `rollout` and the commands are built on this."""
         return await self._dispatcher.submit(item)
@@ -147,6 +176,9 @@ class Service:
         return self._dispatcher.lengths.above_average(str(dig(row, *TASK.split("."), "metadata", "instance_id")))
 
     def publish(self, event: Event) -> None:
+        self.activity.on_event(event)
+        if self._metrics:
+            self._metrics.on_event(event)
         if self._on_event:
             try:
                 self._on_event(event)

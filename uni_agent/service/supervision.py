@@ -10,7 +10,7 @@ from uni_agent.errors import Fault, Kind
 from uni_agent.model.supervisor import Supervisor
 from uni_agent.service.events import Phase, PhaseName, Publish, Replied, Step
 from uni_agent.service.item import Attempt, Decision, Session
-from uni_agent.usage import Usage
+from uni_agent.usage import Prices, Usage
 
 
 class Pause:
@@ -52,7 +52,8 @@ class Pause:
 
 
 class AttemptSupervisor(Supervisor):
-    def __init__(self, attempt: Attempt, pause: Pause, publish: Publish) -> None:
+    def __init__(self, attempt: Attempt, pause: Pause, publish: Publish, prices: Prices | None) -> None:
+        self._prices = prices
         self.usage = Usage()  # of this attempt
         self._identity = attempt.item.identity
         self._pause = pause
@@ -106,6 +107,7 @@ class AttemptSupervisor(Supervisor):
             await self.session.move(self._replica)
 
     def replied(self, usage: Usage) -> None:
+        usage = self._prices.applied_to(usage) if self._prices else usage
         self.usage += usage
         self._publish(Replied(usage, **self._identity))
 

@@ -35,7 +35,7 @@ export const outcomeParts = (counts) =>
     text: count(counts[tone]),
   }));
 
-export const PHASES = ["sandbox_start", "setup", "model", "tools", "grading", "other"];
+export const PHASES = ["sandbox_start", "setup", "held", "queued", "model", "tools", "grading", "other"];
 
 export const timeParts = (seconds) =>
   PHASES.map((tone) => ({ tone, value: seconds[tone] ?? 0, text: duration(seconds[tone] ?? 0) }));

@@ -1,0 +1,36 @@
+"""Write a run's rollouts as fine-tuning data: their conversations, or their exact tokens."""
+
+from __future__ import annotations
+
+import argparse
+from pathlib import Path
+
+from uni_agent.cli import text
+from uni_agent.results import journal, tables
+from uni_agent.results.export import Export
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    text.add_log_dir(parser)
+    add = parser.add_argument
+    add("--run-id", required=True, metavar="R", help="the run")
+    add("--format", required=True, choices=["messages", "tokens"], help="tokens need a run through gateways")
+    add(
+        "--outcome",
+        action="append",
+        choices=["resolved", "wrong_answer", "timeout"],
+        help="only these; may be repeated",
+    )
+    add("--include-flagged", action="store_true", help="keep the rollouts that are flagged for a shortcut")
+    add("--output", required=True, metavar="FILE", help="a .parquet or .jsonl file")
+
+
+def main(args: argparse.Namespace) -> int:
+    tables.check_output(output := Path(args.output).expanduser())
+    log_dir = text.log_dir(args.log_dir, args.run_id)
+    export = Export(log_dir, journal.read_run(log_dir, args.run_id), args.outcome or (), args.include_flagged)
+    export.write(args.format, output)
+    what = "rollouts" if args.format == "messages" else "trajectories"
+    remarks = [f"{count:,} rollouts {remark}." for remark, count in export.remarks.items()]
+    text.show([f"Wrote {export.written:,} {what} to {output}.", *remarks])
+    return 0

@@ -1,0 +1,45 @@
+"""Keep the rows whose resolve rate in some runs lies in a range, such as those that a model solves only sometimes."""
+
+from __future__ import annotations
+
+import argparse
+from pathlib import Path
+
+from uni_agent.batch.select import Selection
+from uni_agent.cli import text
+from uni_agent.errors import BadInput
+from uni_agent.results import journal, tables
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    text.add_log_dir(parser)
+    add = parser.add_argument
+    add("--run-id", required=True, nargs="+", action="extend", metavar="R", help="the verdicts of several are pooled")
+    add(
+        "--min-rate",
+        type=float,
+        default=0,
+        metavar="X",
+        help="the least share of a row's verdicts that is resolved (0)",
+    )
+    add("--max-rate", type=float, default=1, metavar="Y", help="the greatest (1); both ends are included")
+    add("--data-path", action="append", default=[], metavar="FILE", help="a run's rows, if their file has moved")
+    add("--output", required=True, metavar="FILE", help="the rows, unchanged, as .parquet or .jsonl")
+
+
+def main(args: argparse.Namespace) -> int:
+    if not 0 <= args.min_rate <= args.max_rate <= 1:
+        raise BadInput("--min-rate and --max-rate are shares from 0 to 1, such as 0.125, and the first is the smaller.")
+    tables.check_output(output := Path(args.output).expanduser())
+    names = dict.fromkeys(name for word in args.run_id for name in word.split(","))
+    runs = [journal.read_run(text.log_dir(args.log_dir, name), name) for name in names]
+    selection = Selection(runs, args.min_rate, args.max_rate, args.data_path)
+    selection.write(output)
+    text.show(
+        [
+            f"Wrote {len(selection.uids):,} of {selection.planned:,} rows to {output}.",
+            f"Left out: {selection.below:,} below --min-rate, {selection.above:,} above --max-rate, and "
+            f"{selection.without_verdict:,} with no verdict.",
+        ]
+    )
+    return 0

@@ -1,0 +1,1 @@
+"""`uni-agent serve`: a Service behind HTTP, for trainers in any language. See docs/serve.md."""
