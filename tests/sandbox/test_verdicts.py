@@ -9,6 +9,7 @@ import pytest
 
 from tests.support.parts import ROOT, UNI_AGENT, program
 from tests.support.runs import Workspace, command_row, processes_naming, replay, wait_for
+from uni_agent.errors import Fault, Kind
 from uni_agent.sandbox.providers.host import MB, Resource
 from uni_agent.sandbox.providers.local.provider import LocalProvider
 from uni_agent.scripted import ScriptedModel
@@ -29,6 +30,8 @@ class FreshlyGraded(CommandTask):
         return (await sandbox.exec("cat patch")).output
 
     async def grade(self, sandbox, patch):
+        if not (await sandbox.exec(getattr(self.metadata, "before_tests", ""))).ok:
+            raise Fault(Kind.GRADING_FAILED, "cannot set up the tests")
         done = await sandbox.exec(f"{patch.decode()}\n{self.metadata.verify}")
         return Grade(done.ok, output=done.output)
 
@@ -43,6 +46,13 @@ class NoBashAtFirstGrading(LocalProvider):
 
     async def spawn(self, script):
         return await super().spawn("exit 126" if self.is_broken else script)
+
+
+class NoStartAtFirstGrading(NoBashAtFirstGrading):
+    async def start(self):
+        await super().start()
+        if self.is_broken:
+            raise Fault(Kind.SETUP_FAILED, "bwrap: execvp bash: Input/output error")
 
 
 def fresh_space(folder, patch, verify="test -e done", **sandbox):
@@ -75,9 +85,23 @@ def test_tests_that_are_killed_from_outside_run_again(tmp_path, fresh, on_kill):
     assert verdicts(space.finish(run)) == [("resolved", 1, ["grading_retried"])]
 
 
-def test_a_grading_sandbox_in_which_bash_does_not_start_is_replaced(tmp_path):
-    space = fresh_space(tmp_path, "touch done", provider=f"{__name__}:NoBashAtFirstGrading")
+@pytest.mark.parametrize("provider", ["NoBashAtFirstGrading", "NoStartAtFirstGrading"])
+def test_a_grading_sandbox_in_which_bash_does_not_start_is_replaced(tmp_path, provider):
+    space = fresh_space(tmp_path, "touch done", provider=f"{__name__}:{provider}")
     assert verdicts(space.run()) == [("resolved", 1, ["grading_retried"])]
+
+
+@pytest.mark.parametrize(
+    ("script", "expected"), [("setup", ("resolved", 2, [])), ("before_tests", ("resolved", 1, ["grading_retried"]))]
+)
+def test_a_tasks_own_script_that_is_killed_from_outside_is_no_error(tmp_path, script, expected):
+    sleep, find = sleeper()
+    scripts = {"solution": "echo touch done >patch", script: f"{sleep} || exit $(($? == 138 ? 0 : 137))"}
+    space = Workspace(tmp_path, [command_row("a", task={"name": FRESH}, **scripts)], {**ORACLE, "name": FRESH})
+    run = space.start()
+    os.kill(first := find().pop(), signal.SIGKILL)
+    os.kill(find(but=first).pop(), signal.SIGUSR1)
+    assert verdicts(space.finish(run)) == [expected]
 
 
 @pytest.mark.parametrize(

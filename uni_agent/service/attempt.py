@@ -26,6 +26,8 @@ from uni_agent.service.supervision import AttemptSupervisor
 from uni_agent.tasks import Grade
 from uni_agent.usage import Usage
 
+LIFETIME_MARGIN = 60  # seconds by which a provider's timer may be ahead of ours
+
 
 async def run_attempt(attempt: Attempt, pool: ModelPool, supervisor: AttemptSupervisor) -> Result:
     item, recorder, started = attempt.item, None, time.monotonic()
@@ -111,8 +113,7 @@ class _Stages:
         grade: Grade | None = None
         async with self._sandbox(self.config.sandbox, "sandbox_start") as sandbox:
             with self.recorder.timed("setup"):
-                await self.task.prepare(sandbox)
-                await self.agent.prepare(sandbox)
+                await grading.prepare(sandbox, lambda: self._prepare(sandbox))
             await self._work(sandbox)
             unexplained_kill = sandbox.killed_commands > 0 and self.record.stop_reason != Stop.WRECKED
             try:
@@ -135,9 +136,14 @@ class _Stages:
     async def _sandbox(self, spec: SandboxSpec, phase: str) -> AsyncIterator[Sandbox]:
         self.recorder.log("sandbox", f"starting {spec.provider}, image {spec.image}")
         started = time.monotonic()
+        self._sandbox_expires = started + spec.lifetime
         async with Sandbox(spec) as sandbox:
             self.recorder.add_time(phase, time.monotonic() - started)
             yield sandbox
+
+    async def _prepare(self, sandbox: Sandbox) -> None:
+        await self.task.prepare(sandbox)
+        await self.agent.prepare(sandbox)
 
     async def _work(self, sandbox: Sandbox) -> None:
         """Run the agent against its endpoint. After a fault, what it had done so far is still saved."""
@@ -189,13 +195,19 @@ class _Stages:
 
     async def _run_tests(self, sandbox: Sandbox, patch: bytes | None) -> grading.TestRun:
         with self.recorder.timed("grading"):
-            return await grading.run_tests(sandbox, lambda: self.task.grade(sandbox, patch), self.recorder.log)
+            grade = functools.partial(self.task.grade, sandbox, patch)
+            is_fresh = self.task.graded_by_patch
+            return await grading.run_tests(sandbox, grade, self.recorder.log, sandbox_is_fresh=is_fresh)
 
     async def _grade_in_place(self, sandbox: Sandbox, patch: bytes | None) -> Grade:
         async def again() -> grading.TestRun | None:
             try:
                 return await self._run_tests(sandbox, patch)
-            except Fault:  # such as the end of the sandbox's lifetime: killing the tests must not earn an attempt
+            except Fault as fault:
+                # Killing the tests must not earn an attempt or an error, as by making them outlive the sandbox.
+                from_outside = fault.policy.retry and time.monotonic() < self._sandbox_expires - LIFETIME_MARGIN
+                if from_outside or fault.policy.halts:
+                    raise
                 return None
 
         return await grading.repeat_if_killed(await self._run_tests(sandbox, patch), again, self.recorder.log)
@@ -208,6 +220,7 @@ class _Stages:
         """A grading sandbox that fails costs another grading, never another go for the agent."""
         tries = 0
         while True:
+            sandbox = None
             try:
                 async with self._sandbox(self.config.grading_sandbox, "grading") as sandbox:
                     return await self._run_tests(sandbox, patch)
@@ -215,7 +228,9 @@ class _Stages:
                 if fault.policy.halts:
                     raise
                 tries += 1
-                if not fault.policy.retry or tries >= self.attempt.grading_tries:
+                # A script of the task's was killed, or the image in which the agent has just worked did not start.
+                disturbed = sandbox.killed_commands if sandbox else fault.kind is Kind.SETUP_FAILED
+                if not (fault.policy.retry or disturbed) or tries >= self.attempt.grading_tries:
                     raise Fault(Kind.GRADING_FAILED, f"grading failed: {fault}") from None
                 self.recorder.log(f"error {fault.kind}", f"{fault}; grading again")
                 self._flag("grading_retried")

@@ -11,13 +11,14 @@ import re
 from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
-from uni_agent.errors import Fault, Wrecked
+from uni_agent.errors import Fault, Kind, Wrecked
 from uni_agent.sandbox import Sandbox
 from uni_agent.tasks import Grade
 
 RUNS = 3  # of tests that are killed each time, before that counts as their verdict
-# What bash and dash print for a command that SIGKILL or SIGTERM ended, while its script goes on.
-SIGNAL_REPORT = re.compile(rb"^(?:Killed|Terminated)$|: line \d+: +\d+ Killed ", re.MULTILINE)
+# What bash, dash and make print for a command that SIGKILL, SIGTERM or SIGHUP ended. It follows whatever the command
+# printed last, which need not be a whole line. Bash may add the command itself, after padding.
+SIGNAL_REPORT = re.compile(rb"(?:Killed|Terminated|Hangup)(?:$| {8})", re.MULTILINE)
 
 T = TypeVar("T")
 Log = Callable[[str, str], None]
@@ -29,7 +30,9 @@ class TestRun:
     was_killed: bool = False  # it failed after a signal that no limit of its own explains, or bash did not start
 
 
-async def run_tests(sandbox: Sandbox, grade: Callable[[], Awaitable[Grade]], log: Log) -> TestRun:
+async def run_tests(
+    sandbox: Sandbox, grade: Callable[[], Awaitable[Grade]], log: Log, *, sandbox_is_fresh: bool
+) -> TestRun:
     """Grade once. Raises a Fault if the sandbox died, or if the host disturbed tests that failed."""
     killed_before, lost_bash = sandbox.killed_commands, False
     try:
@@ -42,7 +45,8 @@ async def run_tests(sandbox: Sandbox, grade: Callable[[], Awaitable[Grade]], log
         result, lost_bash = Grade(resolved=False, flags=(wreck.flag,)), wreck.flag == "sandbox_wrecked"
     limits = sandbox.provider.limits_reached()
     signalled = sandbox.killed_commands > killed_before or bool(SIGNAL_REPORT.search(result.output))
-    was_killed = (signalled or lost_bash) and not result.timed_out and not limits
+    explained = limits and sandbox_is_fresh  # in the agent's own sandbox, a limit may have been reached long before
+    was_killed = (signalled or lost_bash) and not result.timed_out and not explained
     return TestRun(with_flags(result, *limits), was_killed)
 
 
@@ -53,6 +57,16 @@ async def _blame_host_first(sandbox: Sandbox, step: Callable[[], Awaitable[T]]) 
     except Fault as fault:
         if not fault.policy.retry and not fault.policy.halts:
             await sandbox.provider.check()
+        raise
+
+
+async def prepare(sandbox: Sandbox, steps: Callable[[], Awaitable[None]]) -> None:
+    """Set a sandbox up. No agent has run in it yet, so a script that was killed is worth another attempt."""
+    try:
+        await _blame_host_first(sandbox, steps)
+    except Fault as fault:
+        if fault.kind is Kind.SETUP_FAILED and sandbox.killed_commands and not sandbox.provider.limits_reached():
+            raise Fault(Kind.SANDBOX_START, f"a signal ended the set-up: {fault}") from None
         raise
 
 
