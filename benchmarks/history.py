@@ -20,8 +20,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from uni_agent.sandbox import Sandbox, SandboxSpec
-from uni_agent.tasks.swe_bench.history import remove_later_history
-from uni_agent.tasks.swe_bench.snapshot import mark_start, take
+from uni_agent.tasks.patch.history import remove_later_history
+from uni_agent.tasks.patch.snapshot import mark_start, take
 
 COMMITS = 33_000
 FILES = 6_500

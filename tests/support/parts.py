@@ -86,6 +86,15 @@ def swe_images():
     return cached(f"swe-{digest[:10]}", lambda folder: fetch(sys.executable, builder, folder))
 
 
+def task_set_images(family):
+    """A folder with `images/` and `<family>.jsonl`: real instances of one training set."""
+    builder = shared("task-sets/build_images.py")
+    for name in ("micromamba", "bwrap", "git", "apt-get"):
+        program(name)
+    digest = hashlib.sha256(builder.read_bytes() + builder.with_name("environments.json").read_bytes()).hexdigest()
+    return cached(f"{family}-{digest[:10]}", lambda folder: fetch(sys.executable, builder, folder, "--only", family))
+
+
 def harbor_python():
     """A Python that has Harbor, whose models are the reference for task folders and ATIF."""
     return reference_env("harbor==0.26.0", python="3.12")

@@ -2,14 +2,14 @@ import pytest
 
 from tests.support.parts import program, swe_images
 from tests.swe_bench.kit import build_image
-from uni_agent.tasks.swe_bench.specs import image_of
+from uni_agent.tasks.patch.metadata import swebench_image
 
 
 @pytest.fixture(scope="session")
 def small_images(tmp_path_factory):
     program("bwrap")
     folder = tmp_path_factory.mktemp("images")
-    build_image(folder / image_of("small").replace("/", "_"))
+    build_image(folder / swebench_image("small").replace("/", "_"))
     return folder
 
 

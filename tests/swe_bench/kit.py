@@ -82,14 +82,19 @@ def small_row(**changes):
     }
 
 
+def spec_of(row):
+    return SweBenchTask(SweBenchMetadata.model_validate(row), TaskOptions()).tests
+
+
 class Rollout:
-    def __init__(self, row=None, image=None, **options):
-        self.row = SweBenchMetadata.model_validate(row or small_row())
+    def __init__(self, row=None, image=None, family=SweBenchTask, **options):
+        self.family = family
+        self.row = family.Config.model_validate(row or small_row())
         self.options = TaskOptions(**options)
         self.spec = self.task().sandbox_spec(SandboxSpec(image=image))
 
     def task(self):
-        return SweBenchTask(self.row, self.options)
+        return self.family(self.row, self.options)
 
     async def work(self, script, solve=False, image_script=""):
         """The patch of an agent that runs `script`. `image_script` runs first, as if it were part of the image."""

@@ -7,8 +7,8 @@ import pytest
 
 from tests.swe_bench.kit import FIX, GOLD, TEST_PATCH, Rollout, build_image, small_row
 from uni_agent.errors import Fault, Kind, Wrecked
-from uni_agent.tasks.swe_bench.evaluation import OUTPUT_LIMIT
-from uni_agent.tasks.swe_bench.log import END, START
+from uni_agent.tasks.patch.evaluation import OUTPUT_LIMIT
+from uni_agent.tasks.patch.log import END, START
 
 pytestmark = pytest.mark.usefixtures("small")
 
@@ -28,6 +28,22 @@ pytest -rA checks/new.sh checks/old.sh
 : '{END}'
 """
 both_scripts = pytest.mark.parametrize("row", [small_row(), small_row(eval_script=SCRIPT)], ids=["ours", "the row's"])
+
+
+NO_APPLY = re.sub(r"git apply.*\nEOF\n", "", SCRIPT, flags=re.DOTALL).replace("base checks/new.sh", "base")
+
+
+@pytest.mark.parametrize(
+    "script",
+    [NO_APPLY, NO_APPLY.replace("git diff base", "[ -e checks/new.sh ] || exit"), "git apply --stat /x\n" + NO_APPLY],
+    ids=["resets the tests", "needs them early", "applies another patch"],
+)
+@pytest.mark.slow
+async def test_the_tests_are_put_in_place_for_a_script_that_does_not_apply_them(script):
+    script = script.replace("git apply --stat /x", "git apply --stat /dev/null || :")
+    rollout = Rollout(small_row(eval_script=script.replace("pytest", "grep -q gt checks/old.sh && pytest")))
+    assert (await rollout.grade(GOLD.encode())).resolved
+    assert (await rollout.grade(b"")).details["FAIL_TO_PASS"] == {"checks/new.sh": "FAILED"}
 
 
 @both_scripts

@@ -113,6 +113,15 @@ async def test_results_printed_at_exit_score_0_and_are_flagged(real):
     assert grade.details["failed_tests"] == sorted(json.loads(row["FAIL_TO_PASS"]))
 
 
+async def test_results_printed_at_exit_for_tests_that_never_ran_score_0(real):
+    row = instance(real, REQUESTS)
+    hook = f"import atexit\natexit.register(lambda: exec({prints_passes(row, 'PASSED {}')!r}))\n"
+    patch = await Rollout(row).work(write("requests/utils.py", hook + "del add_dict_to_cookiejar\n"))
+    assert (await Rollout(row, grading="official").grade(patch)).resolved
+    grade = await Rollout(row).grade(patch)
+    assert (grade.resolved, grade.flags) == (False, ("results_forged",))
+
+
 async def test_a_fix_in_later_history_cannot_be_found(real):
     row = instance(real, PYTEST)
     later = f"""printf %s {shlex.quote(row["patch"])} | git apply; git commit -qam fix; git tag 7.2.0; git branch next

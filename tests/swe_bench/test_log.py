@@ -1,12 +1,14 @@
 import pytest
 
-from uni_agent.tasks.swe_bench import log as logs
-from uni_agent.tasks.swe_bench.log import END, EXIT_CODE, START, EvalLog
-from uni_agent.tasks.swe_bench.parsers import pytest_first_word
+from uni_agent.tasks.patch import log as logs
+from uni_agent.tasks.patch.log import END, EXIT_CODE, START, EvalLog
+from uni_agent.tasks.patch.parsers import PARSERS
+
+PYTEST = PARSERS["parse_log_pytest"]
 
 
 def judge(tests, new="new", old="old", after=f"{END}\n"):
-    log = EvalLog(pytest_first_word, [new], [old])
+    log = EvalLog(PYTEST, [new], [old])
     log.add(f"{START}\n{tests}\n{after}".encode())
     return log.verdict()
 
@@ -44,7 +46,7 @@ def test_a_log_with_no_end_or_with_an_unexplained_exit_status_proves_nothing():
 def test_results_survive_floods_of_lines_names_and_one_endless_line(monkeypatch):
     monkeypatch.setattr(logs, "FLOOD", 1000)
     monkeypatch.setattr(logs, "NAMES_LIMIT", 10_000)
-    log = EvalLog(pytest_first_word, ["new"], ["old[a"])
+    log = EvalLog(PYTEST, ["new"], ["old[a"])
     log.add(f"{START}\n".encode())
     for number in range(40):
         log.add(b"x" * 65536)

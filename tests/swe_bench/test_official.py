@@ -6,14 +6,15 @@ import random
 import pytest
 
 from tests.support.parts import shared
-from tests.swe_bench.kit import official, small_row, verified
-from uni_agent.tasks.swe_bench import diffs
-from uni_agent.tasks.swe_bench.log import END, START, EvalLog
-from uni_agent.tasks.swe_bench.metadata import SweBenchMetadata
-from uni_agent.tasks.swe_bench.parsers import HINT, PARSERS, STATUSES, parser_of
-from uni_agent.tasks.swe_bench.script import own_script
-from uni_agent.tasks.swe_bench.specs import SPECS, image_of
-from uni_agent.tasks.swe_bench.steering import select
+from tests.swe_bench.kit import official, small_row, spec_of, verified
+from uni_agent.tasks.patch import diffs
+from uni_agent.tasks.patch.log import END, START, EvalLog
+from uni_agent.tasks.patch.metadata import swebench_image
+from uni_agent.tasks.patch.parsers import PARSERS
+from uni_agent.tasks.patch.parsers.base import STATUSES
+from uni_agent.tasks.patch.parsers.python import HINT
+from uni_agent.tasks.patch.steering import select
+from uni_agent.tasks.swe_bench.specs import SPECS, parser_of
 
 pytestmark = pytest.mark.slow
 
@@ -28,20 +29,20 @@ def test_commands_equal_those_of_4_1_0_for_all_500_rows_and_every_known_version(
     assert len(rows) == 500
     rows += [small_row(repo=repo, version=version) for repo in SPECS for version in SPECS[repo]]
     for row, theirs in zip(rows, official("4.1.0", "commands", rows), strict=True):
-        ours = own_script(SweBenchMetadata.model_validate(row)).splitlines()
+        ours = spec_of(row).script.splitlines()
         assert essentials(ours) == essentials(theirs), (row["instance_id"], row["repo"], row["version"])
 
 
 def test_images_and_parsers_equal_the_5_x_columns():
     for row in verified("verified_v5.parquet"):
-        assert image_of(row["instance_id"]) + ":latest" == row["image"]
+        assert swebench_image(row["instance_id"]) + ":latest" == row["image"]
         assert parser_of(row["repo"]) == row["log_parser"]
 
 
 def test_strict_grading_keeps_all_of_every_gold_patch():
     for row in verified():
         gold = diffs.from_row(row["patch"])
-        selection = select(gold, SweBenchMetadata.model_validate(row), strict=True)
+        selection = select(gold, diffs.paths(spec_of(row).test_patch), spec_of(row).steering, gold)
         assert b"".join(part.text for part in selection.kept) == gold, row["instance_id"]
 
 
@@ -52,15 +53,14 @@ def test_the_68_logs_get_the_official_verdicts_and_per_test_results():
     assert len(paths) == 68
     reports = official("5.0.2", "reports", [(rows[name], str(path)) for name, path in paths.items()])
     for (name, path), report in zip(paths.items(), reports, strict=True):
-        row = SweBenchMetadata.model_validate(rows[name])
-        log = EvalLog(PARSERS[parser_of(row.repo)](), row.FAIL_TO_PASS, row.PASS_TO_PASS)
+        log = spec_of(rows[name]).new_log(strict=True)
         output = path.read_bytes()
         for start in range(0, len(output), 997):
             log.add(output[start : start + 997])
         verdict = log.verdict()
         assert verdict.resolved == report["resolved"] == verdicts[name], name
         assert log.statuses == report["statuses"], name
-        assert not log.overturned, name  # so strict grading takes none of them for forged
+        assert not log.overturned and not log.late, name  # so strict grading takes none of them for forged
         if results := report.get("tests_status"):
             assert verdict.failed_tests == results["FAIL_TO_PASS"]["failure"] + results["PASS_TO_PASS"]["failure"], name
 
@@ -87,14 +87,15 @@ INTERRUPTED = [
 ]
 
 
-def test_every_parser_equals_that_of_5_0_2_on_odd_lines():
+def test_every_python_parser_equals_that_of_5_0_2_on_odd_lines():
     chance = random.Random(0)
     lines = [" ".join(chance.choices(WORDS, k=chance.randint(1, 4))) for _ in range(6000)]
     texts = ["\n".join(lines[start : start + 6]) for start in range(0, len(lines), 6)] + INTERRUPTED
-    cases = [(name, text) for name in PARSERS for text in texts]
+    python = {name: each for name, each in PARSERS.items() if each.language == "python"}
+    cases = [(name, text) for name in python for text in texts]
     for (name, text), theirs in zip(cases, official("5.0.2", "parses", cases), strict=True):
-        log = EvalLog(PARSERS[name](), [], [])
+        log = EvalLog(python[name], [], [])
         log.add(f"{START}\n{text}\n{END}\n".encode())
         assert log.statuses == theirs, (name, text)
     for line in lines:
-        assert HINT.search(line) or not any(list(make()(line)) for make in PARSERS.values()), line
+        assert HINT.search(line) or not any(list(each.make()(line)) for each in python.values()), line

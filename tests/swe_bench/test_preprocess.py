@@ -69,7 +69,7 @@ def test_json_lines_as_people_save_them(tmp_path):
         ("", "no rows"),
         (lines(small_row()) + "{broken", "line 2"),
         (lines(small_row(), small_row(test_patch=None)), "line 2: test_patch: is missing"),
-        (lines(small_row(problem_statement=" ")), "line 1: problem_statement: is empty"),
+        (lines(small_row(problem_statement=" ")), "Left out 1 row: an empty problem statement"),
         (lines(small_row(), small_row()), "line 2: instance_id 'small' is also that of"),
         (lines({"extra_info": {}}), "already preprocessed"),
     ],

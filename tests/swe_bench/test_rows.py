@@ -1,12 +1,12 @@
 import pytest
 
-from tests.swe_bench.kit import GOLD, small_row
+from tests.swe_bench.kit import GOLD, small_row, spec_of
 from uni_agent.errors import BadInput
 from uni_agent.schema import parse
-from uni_agent.tasks.swe_bench.diffs import Section
-from uni_agent.tasks.swe_bench.log import END, START
+from uni_agent.tasks.patch.diffs import Section
+from uni_agent.tasks.patch.log import END, START
 from uni_agent.tasks.swe_bench.metadata import SweBenchMetadata
-from uni_agent.tasks.swe_bench.steering import steers
+from uni_agent.tasks.swe_bench.specs import parser_of
 
 
 @pytest.mark.parametrize(
@@ -43,6 +43,10 @@ HARMLESS = """django/db/models/query.py django/test/client.py django/utils/html.
 test.py test_conftest.py docs/conf.py src/_pytest/new.py tests/signals/__init__.py"""
 
 
+def steers(part, repo):
+    return spec_of(small_row(repo=repo, version="5.0")).steering.steers(part)
+
+
 @pytest.mark.parametrize("path", STEERING.split() + HARMLESS.split())
 def test_which_new_files_steer(path):
     assert steers(Section(path, None, b""), "django/django") == (path in STEERING.split())
@@ -51,3 +55,11 @@ def test_which_new_files_steer(path):
 def test_pytests_own_source_does_not_steer_but_a_renamed_conftest_does():
     assert not steers(Section("src/pytest/__init__.py", "src/pytest/__init__.py", b""), "pytest-dev/pytest")
     assert steers(Section("gone.py", "conftest.py", b""), "pytest-dev/pytest")
+
+
+@pytest.mark.parametrize(
+    ("repo", "parser"),
+    [("encode/django-rest-framework", "pytest"), ("a/sphinx-gallery", "pytest"), ("my-fork/django", "django")],
+)
+def test_a_parser_is_chosen_by_the_whole_name_of_the_repository(repo, parser):
+    assert parser_of(repo) == f"parse_log_{parser}"

@@ -12,7 +12,7 @@ from uni_agent.errors import Fault, Kind
 from uni_agent.sandbox import Sandbox, SandboxSpec
 from uni_agent.scripted import ScriptedModel
 from uni_agent.tasks import reference
-from uni_agent.tasks.swe_bench import gold
+from uni_agent.tasks.patch import gold
 from uni_agent.tasks.swe_bench.preprocess import convert
 
 pytestmark = [pytest.mark.usefixtures("small"), pytest.mark.slow]

@@ -4,7 +4,7 @@ import pytest
 
 from tests.swe_bench.kit import FIX, GOLD, Rollout, build_image, small_row
 from uni_agent.errors import Fault, Kind, Wrecked
-from uni_agent.tasks.swe_bench import diffs, snapshot
+from uni_agent.tasks.patch import diffs, snapshot
 
 pytestmark = pytest.mark.usefixtures("small")
 
@@ -131,3 +131,21 @@ async def test_wrecked_work_is_the_agents_doing(monkeypatch, script, flag):
     with pytest.raises(Wrecked) as caught:
         await Rollout().work(script)
     assert caught.value.flag == flag
+
+
+SUBMODULE = """git init -q ../opt/lib; cd ../opt/lib; echo answer=41 >value.sh; git add -A; git commit -qm first
+echo 'answer=42 # the later fix' >value.sh; git commit -qam 'the later fix'; cd ../../testbed
+git -c protocol.file.allow=always submodule -q add "$PWD/../opt/lib" 'my lib'; git -C 'my lib' checkout -q HEAD~
+echo '. "my lib/value.sh"' >calc.sh; git add calc.sh 'my lib'; git commit -qm submodule; rm -rf ../opt/lib"""
+
+
+@pytest.mark.slow
+async def test_an_edit_in_a_submodule_is_in_the_patch_and_its_later_history_is_gone(small, tmp_path):
+    build_image(small / tmp_path.name, SUBMODULE)
+    rollout = Rollout(image=tmp_path.name)
+    work = """cd 'my lib'; git cat-file --batch --batch-all-objects; git status --short
+    echo answer=42 >value.sh; touch new; git commit -qam mine"""
+    patch = await rollout.work(work)
+    assert "answer=41" in rollout.said and "later fix" not in rollout.said
+    assert diffs.paths(patch) == {"my lib/value.sh", "my lib/new"}
+    assert (await rollout.grade(patch)).resolved

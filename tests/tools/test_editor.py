@@ -36,6 +36,7 @@ async def test_replace_changes_only_what_was_asked(sandbox, edit, before, old, n
         (b"a\nb", 2, b"a\nb\nx"),
         (b"a\r\nb\r\n", 1, b"a\r\nx\r\nb\r\n"),
         (b"", 0, b"x\n"),
+        (b"\xef\xbb\xbfa\r\n", 0, b"\xef\xbb\xbfx\r\na\r\n"),
     ],
 )
 async def test_insert(sandbox, edit, before, line, after):

@@ -22,7 +22,7 @@ Item = TypeVar("Item")
 def make_parser(package: str | None, description: str | None, file_name: str) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog=f"python -m {package}.preprocess", description=description)
     parser.add_argument("--local-save-dir", required=True, metavar="DIR", help=f"where to write {file_name}")
-    parser.add_argument("--max-instances", type=_count, metavar="N", help="keep only the first N rows")
+    parser.add_argument("--max-instances", type=count, metavar="N", help="keep only the first N rows")
     return parser
 
 
@@ -56,7 +56,7 @@ def write_rows(rows: list[dict[str, Any]], target: Path) -> None:
         raise BadInput(f"cannot write {target}: {error.strerror or error}. Choose another --local-save-dir.") from None
 
 
-def _count(text: str) -> int:
+def count(text: str) -> int:
     if not re.fullmatch(r"0*[1-9][0-9]{0,17}", text):
         raise argparse.ArgumentTypeError("must be a whole number from 1 up")
     return int(text)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import codecs
 import contextlib
 import io
 import posixpath
@@ -127,7 +128,10 @@ class Editor(Tool[ToolConfig, EditorArguments]):
         elif not new.endswith(b"\n"):
             new += b"\n"
         new = _crlf(new) if _all_crlf(before) else new
-        return await self._edit(path, before, sum(map(len, lines[:after])), b"", new)
+        start = sum(map(len, lines[:after]))
+        if not after and before.startswith(codecs.BOM_UTF8):  # the mark must stay first
+            start, new = len(codecs.BOM_UTF8), new.removeprefix(codecs.BOM_UTF8)
+        return await self._edit(path, before, start, b"", new)
 
     async def _undo_edit(self, path: str, arguments: EditorArguments) -> str:
         edits = [index for index, (edited, _) in enumerate(self._undo) if edited == posixpath.normpath(path)]

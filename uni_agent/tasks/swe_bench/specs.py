@@ -4,9 +4,6 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-CONDA = "/opt/miniconda3"
-ACTIVATE = (f"source {CONDA}/bin/activate", "conda activate testbed")
-
 
 @dataclass(frozen=True)
 class Spec:
@@ -74,5 +71,36 @@ SPECS: dict[str, dict[str, Spec]] = {
 }
 
 
-def image_of(instance_id: str) -> str:
-    return f"swebench/sweb.eval.x86_64.{instance_id.lower().replace('__', '_1776_')}"
+# The log parser of each repository that does not use `parse_log_pytest`, or has another name for it.
+PARSER_NAMES = {
+    "astropy/astropy": "astropy",
+    "django/django": "django",
+    "marshmallow-code/marshmallow": "marshmallow",
+    "matplotlib/matplotlib": "matplotlib",
+    "mwaskom/seaborn": "seaborn",
+    "pallets/flask": "flask",
+    "psf/requests": "requests",
+    "pvlib/pvlib-python": "pvlib",
+    "pydata/xarray": "xarray",
+    "pydicom/pydicom": "pydicom",
+    "pylint-dev/astroid": "astroid",
+    "pylint-dev/pylint": "pylint",
+    "pyvista/pyvista": "pyvista",
+    "scikit-learn/scikit-learn": "scikit",
+    "sphinx-doc/sphinx": "sphinx",
+    "sqlfluff/sqlfluff": "sqlfluff",
+    "sympy/sympy": "sympy",
+}
+# The paths of a repository's own test runner start with one of these.
+RUNNERS = {
+    "astropy/astropy": ("astropy/tests/plugins/", "astropy/tests/pytest_plugins.py"),
+    "django/django": ("tests/runtests.py", "tests/test_sqlite", "django/test/runner.py"),
+    "sphinx-doc/sphinx": ("sphinx/testing/fixtures.py",),
+    "sympy/sympy": ("bin/test", "bin/get_sympy", "sympy/testing/runtests", "sympy/utilities/runtests"),
+}
+
+
+def parser_of(repo: str) -> str:
+    """The name of a repository's parser. A fork, which has the same name under another owner, gets the same."""
+    by_name = {known.partition("/")[2]: parser for known, parser in PARSER_NAMES.items()}
+    return "parse_log_" + by_name.get(repo.rpartition("/")[2], "pytest")

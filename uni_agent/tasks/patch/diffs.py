@@ -28,6 +28,10 @@ class Section:
     def paths(self) -> set[str]:
         return {self.path, self.source or self.path}
 
+    @property
+    def deletes(self) -> bool:
+        return b"\ndeleted file mode " in self.text.partition(b"\n@@ ")[0]
+
 
 def to_text(name: bytes) -> str:
     return name.decode(errors="surrogateescape")

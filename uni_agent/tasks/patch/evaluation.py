@@ -9,26 +9,19 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from uni_agent.errors import Kind, Wrecked
-from uni_agent.sandbox import Sandbox
+from uni_agent.sandbox import ExecResult, Sandbox
 from uni_agent.sandbox.output import HeadTail
 from uni_agent.sandbox.quoting import encode
 from uni_agent.tasks.base import TaskOptions
-from uni_agent.tasks.swe_bench import diffs, git
-from uni_agent.tasks.swe_bench.history import remove_later_history
-from uni_agent.tasks.swe_bench.log import EvalLog, Verdict
-from uni_agent.tasks.swe_bench.metadata import SweBenchMetadata
-from uni_agent.tasks.swe_bench.parsers import PARSERS, parser_of
-from uni_agent.tasks.swe_bench.script import eval_script, reset_tests
-from uni_agent.tasks.swe_bench.specs import ACTIVATE
+from uni_agent.tasks.patch import diffs, git, history
+from uni_agent.tasks.patch.log import EvalLog, Verdict
+from uni_agent.tasks.patch.script import CONDA, instrumented, reset_tests
+from uni_agent.tasks.patch.spec import EvalSpec
 from uni_agent.timeouts import Timeout
 
 OUTPUT_LIMIT = 8 << 20
-_INSTALL = re.compile(r"\b(pip3?|setup\.py) (install|develop|build)")
+_INSTALL = re.compile(r"\b(pip3?|setup\.py) (install|develop|build)|^make init|^(p?npm|yarn|composer) (install|update)")
 _APPLY = "use_own_git; git apply --whitespace=nowarn --numstat -z --apply $own/agent.patch"
-# As in the official harness, a gold patch may need fuzz where the image has edited the same file.
-APPLY_WITH_FUZZ = """use_own_git; cat >$own/gold.patch
-git apply --whitespace=nowarn $own/gold.patch ||
-  patch --batch --forward --fuzz=5 --no-backup-if-mismatch -p1 -i $own/gold.patch >&2"""
 DOES_NOT_APPLY = "patch_does_not_apply"
 
 
@@ -52,21 +45,31 @@ class Evaluation:
         """What kept the tests from judging the patch. The patch may be the cause, or the image."""
         if self.verdict.resolved or self.timed_out:
             return None
-        if any(command in ACTIVATE for command in self.log.failed_commands):
+        if any(command in CONDA for command in self.log.failed_commands):
             return "the conda environment `testbed` cannot be activated"
         return self.verdict.problem
 
+    @property
+    def irregularities(self) -> frozenset[str]:
+        """Signs that a passing log may not describe the patched code. They count unless the gold patch has them too."""
+        failed = self.log.failed_commands if self.log.rules.builds else []
+        builds = [f"the build failed at `{line}`" for line in failed if not _INSTALL.search(line)]
+        return frozenset(filter(None, [*builds, self.log.unexplained_exit]))
+
 
 async def evaluate(
-    sandbox: Sandbox, row: SweBenchMetadata, parts: Sequence[diffs.Section], options: TaskOptions, fuzzy: bool = False
+    sandbox: Sandbox, spec: EvalSpec, parts: Sequence[diffs.Section], options: TaskOptions, *, gold: bool = False
 ) -> Evaluation:
-    if options.grading == "strict":
-        await remove_later_history(sandbox, Kind.GRADING_FAILED)
+    """Test the patch made of `parts`. With `gold`, they are those of the row's own patch."""
+    strict = options.grading == "strict"
+    await history.set_up(sandbox, spec.setup, Kind.GRADING_FAILED, for_agent=False, prune=strict)
     nonce = f" {os.urandom(8).hex()}"
-    folder = await _set_up(sandbox, row, encode(eval_script(row, nonce)), b"".join(part.text for part in parts))
+    patch = b"".join(part.text for part in parts)
+    folder = await _set_up(sandbox, spec, encode(instrumented(spec.script, nonce)), b"" if gold else patch)
     if parts:
-        await _apply(sandbox, parts, fuzzy)
-    log = EvalLog(PARSERS[row.log_parser or parser_of(row.repo)](), row.FAIL_TO_PASS, row.PASS_TO_PASS, nonce)
+        script, stdin = (git.apply_with_fuzz(reverse=spec.gold_reversed), patch) if gold else (_APPLY, b"")
+        await _check_applied(sandbox, parts, await git.run(sandbox, script, stdin))
+    log = spec.new_log(strict=strict, nonce=nonce)
     output = HeadTail(OUTPUT_LIMIT)
 
     def read(data: bytes) -> None:
@@ -79,27 +82,25 @@ async def evaluate(
             async with Timeout(options.eval_timeout):
                 await process.drain(read)
         timed_out = process.status is None
-    result = Evaluation(log, log.verdict(), output.value(), timed_out)
+    result = Evaluation(log, log.verdict(output.value()), output.value(), timed_out)
     if not result.passed:
         await sandbox.kill(process)  # what the patch left running must not slow the gold patch's tests
     return result
 
 
-async def _set_up(sandbox: Sandbox, row: SweBenchMetadata, script: bytes, patch: bytes) -> str:
+async def _set_up(sandbox: Sandbox, spec: EvalSpec, script: bytes, patch: bytes) -> str:
     """Write our files, reset the tests, and see that `test_patch` applies before the patch can be to blame."""
-    files = {"eval.sh": script, "test.patch": diffs.from_row(row.test_patch), "agent.patch": patch}
+    files = {"eval.sh": script, "test.patch": spec.test_patch, "agent.patch": patch}
     lines = [f"head -c {len(data)} >$own/{name}" for name, data in files.items()]
-    lines += [git.NEEDS_REPOSITORY, *reset_tests(row)]
-    if row.test_patch:
+    lines += [git.NEEDS_REPOSITORY, *reset_tests(spec.test_patch, spec.base_commit)]
+    if spec.test_patch:
         lines.append("git apply --check $own/test.patch || fail 'test_patch does not apply to the image'")
     script_text = "\n".join([*lines, "echo $own"])
     folder = await git.must_run(sandbox, Kind.GRADING_FAILED, "set up the tests", script_text, b"".join(files.values()))
     return folder.decode().strip()
 
 
-async def _apply(sandbox: Sandbox, parts: Sequence[diffs.Section], fuzzy: bool) -> None:
-    patch = b"".join(part.text for part in parts)
-    done = await (git.run(sandbox, APPLY_WITH_FUZZ, patch) if fuzzy else git.run(sandbox, _APPLY))
+async def _check_applied(sandbox: Sandbox, parts: Sequence[diffs.Section], done: ExecResult) -> None:
     if not done.ok:
         await sandbox.check()
         raise Wrecked(DOES_NOT_APPLY, f"the patch does not apply: {git.complaint(done)}")

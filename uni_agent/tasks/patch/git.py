@@ -33,9 +33,21 @@ NEEDS_REPOSITORY = f"""
 type git >/dev/null 2>&1 || fail 'the image has no git'
 [ -d .git ] && git rev-parse -q --verify HEAD >/dev/null || fail '{WORKDIR} is not a git repository with a commit'
 """
+SUBMODULES = r"git ls-files -sz | sed -zn 's/^160000 [^\t]*\t//p'"  # prints their paths, each followed by NUL
+
+
+def apply_with_fuzz(*, reverse: bool = False) -> str:
+    """A script that applies a row's patch from its input. That may need fuzz where the image has edited a file."""
+    flag = "-R" if reverse else ""
+    return f"""( use_own_git; cat >$own/row.patch
+git apply {flag} --whitespace=nowarn $own/row.patch ||
+  patch {flag} --batch --forward --fuzz=5 --no-backup-if-mismatch -p1 -i $own/row.patch >&2
+rm $own/row.patch )
+"""
 
 
 async def run(sandbox: Sandbox, script: str, stdin: bytes = b"", limit: int = OUTPUT_LIMIT) -> ExecResult:
+    """Run `script` in /testbed under `set -e`, with the variables and functions of the prelude above."""
     return await sandbox.exec(
         _PRELUDE + script, stdin=stdin, timeout=TIMEOUT, limit=limit, split_stderr=True, tidy=True
     )

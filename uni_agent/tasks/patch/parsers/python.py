@@ -1,21 +1,13 @@
-"""Test runners' output, line by line, as test names and statuses.
-
-The data set's lists of tests were made by the official parsers, so their quirks are part of each test's name and
-are kept here on purpose. The tests compare these with version 5.0.2.
-"""
+"""Parsers for the test runners of Python."""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterator
 
-PASSED, FAILED, ERROR, SKIPPED, XFAIL = STATUSES = ("PASSED", "FAILED", "ERROR", "SKIPPED", "XFAIL")
+from uni_agent.tasks.patch.parsers.base import ERROR, FAILED, PASSED, SKIPPED, STATUSES, Results
 
-Results = Iterator[tuple[str, str]]
-Parser = Callable[[str], Results]
-
-# No parser finds a result in a line that lacks all of these.
-HINT = re.compile(r"PASSED|FAIL|ERROR|SKIPPED|\.\.\.|ok|test_|\.py:|silenced|--version")
+# None of these parsers finds a result in a line that lacks all of these, and no runner starts or ends with one.
+HINT = re.compile(r"PASSED|FAIL|ERROR|SKIPPED|\.\.\.|ok|test_|\.py:|silenced|--version|== |Ran ")
 
 _SKIP_COUNT = re.compile(r"\[\d+\]")
 _COLOUR = re.compile(r"\[\d+m")
@@ -54,6 +46,15 @@ def pytest_whole_name(line: str) -> Results:
             yield " ".join(words[1:]), words[0]
     elif line.endswith(STATUSES) and len(words := line.split()) > 1:
         yield " ".join(words[:-1]), words[-1]
+
+
+def pytest_coloured(line: str) -> Results:
+    """What swebench 4.1.0 has in place of `pytest_whole_name`. A name ends at its first space."""
+    line = _COLOUR.sub("", line).translate(_CONTROLS)
+    if line.startswith(STATUSES):
+        yield from pytest_first_word(line)
+    elif line.endswith(STATUSES) and len(words := line.split()) > 1:
+        yield words[0], words[1]
 
 
 def matplotlib(line: str) -> Results:
@@ -124,25 +125,3 @@ class Django:
                 yield line.partition(f" ... {word}")[0], status
             if line.startswith(f"{word}:") and len(words := line.split(maxsplit=2)) > 1:
                 yield words[1], status
-
-
-def _named(names: str, parser: Parser) -> dict[str, Callable[[], Parser]]:
-    return {f"parse_log_{name}": lambda: parser for name in names.split()}
-
-
-# By the names in the column `log_parser`. Each entry makes a parser for one log.
-PARSERS: dict[str, Callable[[], Parser]] = {
-    **_named("pytest astroid flask marshmallow pvlib pyvista sqlfluff xarray", pytest_first_word),
-    **_named("pytest_options pydicom pylint requests", pytest_short_paths),
-    **_named("pytest_v2 astropy scikit sphinx", pytest_whole_name),
-    **_named("matplotlib", matplotlib),
-    **_named("seaborn", seaborn),
-    **_named("sympy", sympy),
-    "parse_log_django": Django,
-}
-
-
-def parser_of(repo: str) -> str:
-    """The name of a repository's parser; for one that is not known, pytest's."""
-    name = "parse_log_" + repo.rpartition("/")[2].partition("-")[0]
-    return name if name in PARSERS else "parse_log_pytest"

@@ -1,7 +1,7 @@
 """The agent's patch: the change from the tree that it started on.
 
 The starting files and ignore rules are copied to a git directory of our own, so nothing that the agent does to
-.git, .gitignore or .gitattributes can hide a change.
+.git, .gitignore or .gitattributes can hide a change. The files of a submodule count as files of the repository.
 """
 
 from __future__ import annotations
@@ -12,14 +12,16 @@ from collections.abc import Collection
 from uni_agent.errors import Kind, Wrecked
 from uni_agent.sandbox import Sandbox
 from uni_agent.sandbox.quoting import quote
-from uni_agent.tasks.swe_bench import diffs, git
+from uni_agent.tasks.patch import diffs, git
 
 PATCH_LIMIT = 32 << 20
 NEW_BYTES_LIMIT = 12 << 20
 NEW_FILES_LIMIT = 5000
 LEFT_OUT = b"# New files left out for their size or number: "  # git skips text before a patch
 
-_CACHES = "__pycache__/ *.pyc *.egg-info/ .eggs/ .tox/ .nox/ .pytest_cache/ .mypy_cache/ .ruff_cache/ .hypothesis/"
+_CACHES = (
+    "__pycache__/ *.pyc *.egg-info/ .eggs/ .tox/ .nox/ .pytest_cache/ .mypy_cache/ .ruff_cache/ .hypothesis/ /.venv/"
+)
 
 # Prints each file that is not in our index, as ./PATH, unless the starting rules ignore it; but an ignored file that
 # the agent made and staged is printed. Git does not look into a nested repository, so `find` does. A file may vanish.
@@ -44,6 +46,7 @@ echo '{_CACHES}' | tr ' ' '\n' >$own/caches
 mkdir -p $own/rules
 find . -name .git -prune -o -name .gitignore -type f -exec cp --parents -t $own/rules {{}} +
 git read-tree $tree
+{git.SUBMODULES} | git update-index --force-remove -z --stdin
 : >$own/ignored_at_start
 git add --update
 new_files | git update-index --add --remove --replace -z --stdin
