@@ -43,11 +43,17 @@ async def serve_engine(echo):
         choice["logprobs"] = {"token_logprobs": [-0.25] * len(sampled)}
         return web.Response(body=orjson.dumps({"choices": [choice]}), content_type="application/json")
 
+    await serve(web.post("/v1/completions", complete))
+
+
+async def serve(*routes):
+    """Be an engine with these routes, and print its URL."""
+
     async def models(request):
         return web.json_response({"data": [{"id": "m", "max_model_len": qwen.MAX_MODEL_LEN}]})
 
     app = web.Application(client_max_size=2**26)
-    app.add_routes([web.post("/v1/completions", complete), web.get("/v1/models", models)])
+    app.add_routes([*routes, web.get("/v1/models", models)])
     runner = web.AppRunner(app, access_log=None)
     await runner.setup()
     await web.TCPSite(runner, "127.0.0.1", 0).start()
@@ -75,7 +81,7 @@ async def post(http, url, body, key=""):
 class Agent:
     def __init__(self, http, grant):
         self.http, self.grant = http, grant
-        self.messages = [{"role": "user", "content": "Mend the bug."}]
+        self.messages = [{"role": "user", "content": "Fix the bug."}]
         self.tokens = 0
 
     async def turn(self, lines, max_tokens=500):
@@ -94,7 +100,7 @@ async def timed(work):
     return time.perf_counter() - start
 
 
-async def long_turn(http, admin, engine_url, rounds=60):
+async def long_turn(http, admin, engine_url, pid, rounds=60):
     """Medians of alternating requests, after a history of about 100 turns of 1,000 tokens."""
     agent, twin = Agent(http, await admin.create()), Agent(http, await admin.create())
     for each in (agent, twin):
@@ -103,19 +109,21 @@ async def long_turn(http, admin, engine_url, rounds=60):
     (trajectory,) = await admin.finalize(twin.grant.session_id)
     ids = trajectory["prompt_ids"] + trajectory["response_ids"]
     direct = {"model": "m", "prompt": ids, "max_tokens": 500, "logprobs": 0, "return_token_ids": True}
-    through, straight = [], []
+    through, straight, before = [], [], cpu_seconds(pid)
     for _ in range(rounds):
         through.append(await timed(agent.turn(lines=4)))
         ids += ids[len(ids) - agent.tokens :] if agent.tokens > len(ids) else []
         straight.append(await timed(post(http, engine_url + "/v1/completions", direct)))
+    own = (cpu_seconds(pid) - before) / rounds
     await admin.delete(agent.grant.session_id)
     through, straight = statistics.median(through), statistics.median(straight)
-    return {"turn_ms": through * 1000, "direct_ms": straight * 1000, "turn_ratio": through / straight}
+    times = {"turn_ms": through * 1000, "direct_ms": straight * 1000, "gateway_cpu_ms": own * 1000}
+    return times | {"turn_ratio": through / straight}
 
 
 def cpu_seconds(pid):
-    fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
-    return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
+    """The processor time of all of a process's threads, user and system."""
+    return sum(int(each.read_text().split()[0]) for each in Path(f"/proc/{pid}/task").glob("*/schedstat")) / 1e9
 
 
 async def throughput(http, admin, pid, agents=32, turns=50):
@@ -155,10 +163,16 @@ async def rig(engine):
 
 async def _measure(sessions):
     async with rig("echo") as (http, admin, engine_url, pid):
-        figures = await long_turn(http, admin, engine_url) | await throughput(http, admin, pid)
+        figures = await long_turn(http, admin, engine_url, pid) | await throughput(http, admin, pid)
         figures |= await memory(http, admin, pid, sessions)
-    async with rig("no-echo") as (http, admin, engine_url, _):
-        return figures | {f"no_echo_{key}": value for key, value in (await long_turn(http, admin, engine_url)).items()}
+    async with rig("no-echo") as parts:
+        return figures | {f"no_echo_{key}": value for key, value in (await long_turn(*parts)).items()}
+
+
+async def print_long_turns():
+    for engine in ("echo", "no-echo"):
+        async with rig(engine) as parts:
+            print(engine, {name: round(value, 2) for name, value in (await long_turn(*parts)).items()})
 
 
 def measure(sessions: int = 1000) -> dict:
@@ -168,5 +182,7 @@ def measure(sessions: int = 1000) -> dict:
 if __name__ == "__main__":
     if sys.argv[1:2] == ["engine"]:
         asyncio.run(serve_engine(sys.argv[2] == "echo"))
+    elif sys.argv[1:2] == ["turn"]:
+        asyncio.run(print_long_turns())
     else:
         print(json.dumps(measure(*map(int, sys.argv[1:])), indent=2))

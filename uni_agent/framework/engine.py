@@ -52,6 +52,7 @@ class VerlEngine(Engine):
             reply.extra_fields.get("min_global_steps"),
             reply.extra_fields.get("max_global_steps"),
             None if reply.routed_experts is None else Routing(numpy.asarray(reply.routed_experts)),
+            cached_tokens=reply.extra_fields.get("num_cached_tokens"),
         )
 
     def _sampling(self, generation: Generation) -> dict[str, Any]:

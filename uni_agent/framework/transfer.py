@@ -69,13 +69,26 @@ class Group:
                 await asyncio.sleep(number)
 
 
+class TextWorker(AgentLoopWorkerTQ.__ray_actor_class__):  # type: ignore[misc,name-defined]
+    """verl's worker, for trajectories that hold only text."""
+
+    def _compute_multi_modal_inputs(self, output: Any, input_ids: Any) -> dict[str, Any]:
+        """For a checkpoint with a vision processor, verl decodes the trajectory and tokenizes it again to find its
+        images. There are none, so a few tokens give the same fields, and every token's type is 0, which is text."""
+        inputs = super()._compute_multi_modal_inputs(output, input_ids[..., :16])
+        return {
+            name: value.new_zeros(1, input_ids.shape[-1]) if name.endswith("token_type_ids") else value
+            for name, value in inputs.items()
+        }
+
+
 class Writer:
     """verl's own worker builds and writes the fields and tags, so they are its own, M-RoPE positions included."""
 
     def __init__(self, settings: FrameworkSettings, config: Any, client: Any, teacher: Any, judges: Any) -> None:
         self._settings = settings
         self.judged = bool(settings.use_reward_loop_worker and judges)
-        self._verl = AgentLoopWorkerTQ.__ray_actor_class__(config, client, teacher, judges if self.judged else None)
+        self._verl = TextWorker(config, client, teacher, judges if self.judged else None)
 
     async def write(self, group: Group, record: Record, trajectories: Sequence[Trajectory]) -> float:
         """Returns the score that each of them carries."""

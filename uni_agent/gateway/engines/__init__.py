@@ -100,6 +100,7 @@ class Output:
     max_global_steps: int | None = None
     routed_experts: Any = None  # on the last output: an array with one row for each token, the prompt's included
     logprobs_kind: LogprobsKind | None = None  # on the last output, if it is not the engine's
+    cached_tokens: int | None = None  # on any output: how many of the prompt's tokens were in the prefix cache
 
 
 class Engine(Protocol):
