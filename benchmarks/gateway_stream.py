@@ -66,7 +66,8 @@ async def serve_engine(case):
         return response
 
     async def info(request):
-        return web.json_response({"max_req_len": qwen.MAX_MODEL_LEN, "stream_interval": 1})
+        flags = {"stream_interval": 1, "incremental_streaming_output": kind == "sglang-incremental"}
+        return web.json_response({"max_req_len": qwen.MAX_MODEL_LEN, **flags})
 
     await serve(web.post("/v1/completions", generate), web.post("/generate", generate), web.get("/server_info", info))
 

@@ -1,4 +1,6 @@
 import asyncio
+import json
+from unittest import mock
 
 import pytest
 
@@ -6,6 +8,7 @@ from tests.gateway.rig import LS, ROUTES, SCHEMA, TOOLS, ask, rig, user
 from tests.support import qwen
 from tests.support.engine import Reply, ScriptedEngine, assert_exact
 from uni_agent.gateway import Admin, Engine, Gateway, Output, SessionOptions, Settings
+from uni_agent.gateway.engines import sglang
 
 both = pytest.mark.parametrize("engine", ["vllm", "sglang"])
 
@@ -224,3 +227,44 @@ async def test_one_forward_pass_reproduces_the_cpu_engines_logprobs(caplog):
             each["response_mask"]
         )
         assert again.tolist() == pytest.approx(each["response_logprobs"], abs=1e-3)
+
+
+@both
+@pytest.mark.parametrize("stream", [False, True])
+async def test_the_engines_count_of_cached_tokens_is_in_each_apis_usage(engine, stream):
+    usages = {}
+    async with rig(lambda prompt: "Hello there.", engine=engine) as r:
+        r.engine.cached_tokens = 4
+        for route in ROUTES:
+            answer = await r.call(route, ask(route, stream=stream, stream_options={"include_usage": True}))
+            if stream:
+                last = [line for line in answer.splitlines() if '"usage"' in line][-1]
+                answer = json.loads(last.removeprefix("data: "))
+            usages[route] = answer.get("response", answer)["usage"]
+        prompt = len(r.engine.records[0].prompt)
+    chat, messages, responses = usages.values()
+    assert (chat["prompt_tokens"], chat["prompt_tokens_details"]["cached_tokens"]) == (prompt, 4)
+    assert (messages["input_tokens"], messages["cache_read_input_tokens"]) == (prompt - 4, 4)
+    assert (responses["input_tokens"], responses["input_tokens_details"]["cached_tokens"]) == (prompt, 4)
+
+
+@pytest.mark.parametrize("finish", ["stop", "abort"])
+async def test_a_long_cumulative_stream_is_exact_though_few_of_its_events_are_parsed(finish):
+    async with rig([Reply("word " * 1000, finish=finish)], engine="sglang") as r:
+        with mock.patch.object(sglang, "parse_event", wraps=sglang.parse_event) as parse:
+            answer = await r.call("chat/completions", ask("chat", stream=True))
+        sizes = [len(call.args[0]) for call in parse.call_args_list]
+        assert sum(size for size in sizes if size > 8192) < 7 * max(sizes)
+        if finish == "abort":
+            assert "aborted" in answer and r.finalize() == []
+        else:
+            assert_exact(*r.finalize(), r.engine.records)
+
+
+async def test_reasoning_and_a_stop_text_are_counted_to_the_token_within_one_output():
+    encode = qwen.load_tokenizer().encode
+    thought, kept = encode("Hmm 🧬.\n</think>").ids, encode("\n\nOne 𠜎").ids
+    async with rig([Reply(ids=[*thought, *kept, *encode(" two three").ids, qwen.IM_END])], "qwen3_6") as r:
+        answer = await r.call("chat/completions", ask("chat", stop=["𠜎"]))
+        assert r.finalize()[0]["response_ids"] == thought + kept
+    assert answer["usage"]["completion_tokens_details"]["reasoning_tokens"] == len(thought)

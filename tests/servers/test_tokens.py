@@ -26,7 +26,7 @@ def started(request):
     and lists a context that is twice what its KV cache holds."""
     if request.param == "vllm":
         flags = ["--logprobs-mode", "processed_logprobs", "--enable-auto-tool-choice", "--tool-call-parser", "hermes"]
-        starting = serve("vllm", smol(), *flags, context=CONTEXT)
+        starting = serve("vllm", smol(), *flags, "--enable-prompt-tokens-details", context=CONTEXT)
     else:
         flags = ["--chat-template", template_file("qwen3_coder")]
         starting = serve("sglang", smol(), *flags, context=2 * CONTEXT, cache_tokens=CONTEXT)
@@ -42,6 +42,21 @@ def server(started):
 
 async def test_logprobs_match_a_fresh_forward_pass(server):
     await assert_logprobs_match(server, KINDS[server.kind])
+
+
+async def test_a_stream_of_several_events_is_exact_and_counts_cached_tokens(server):
+    """The gateway asks for several tokens in each event. The second request finds the first's prompt in the cache."""
+    messages = [{"role": "user", "content": "Count from one to a hundred. " * 20}]
+    body = {"messages": messages, "temperature": 0, "max_tokens": 70, "stream_options": {"include_usage": True}}
+    async with gateway_client(server) as client:
+        await client.open()
+        await client.request("chat/completions", body)
+        _, text = await client.request("chat/completions", body | {"stream": True})
+        whole, streamed = await client.finalize()
+    assert len(whole["response_ids"]) == 70 and streamed["response_ids"] == whole["response_ids"]
+    assert streamed["response_logprobs"] == pytest.approx(whole["response_logprobs"], abs=1e-3)
+    events = [json.loads(line[6:]) for line in text.splitlines() if line.startswith("data: {")]
+    assert 4 < len(events) < 12 and events[-1]["usage"]["prompt_tokens_details"]["cached_tokens"] >= 128
 
 
 def test_doctor_names_the_kind_of_logprobs_and_the_flag_for_the_other(server, tmp_path):

@@ -91,6 +91,7 @@ class ScriptedEngine:
         self.capacity = max_model_len  # the true limit, which a small KV cache puts below the one that SGLang lists
         self.truncate = False  # SGLang's --allow-auto-truncate
         self.logprobs_kind = None  # what the gateway's probe finds, if not the default of the server that it asks
+        self.cached_tokens = None  # reported in each reply, as SGLang and vLLM's --enable-prompt-tokens-details do
         self.records = []
         self.aborted = []  # the ids given to SGLang's /abort_request
         self._log = log
@@ -154,9 +155,12 @@ class ScriptedEngine:
                 choice["logprobs"] = {"token_logprobs": logprobs[start:end]}
             if body.get("return_token_ids"):
                 choice |= {"prompt_token_ids": None if start else record.prompt, "token_ids": record.sampled[start:end]}
-            return {"object": "text_completion", "choices": [choice]}
+            return {"object": "text_completion", "choices": [choice]} | ({} if body.get("stream") else self._usage())
 
         return await self._answer(request, record, max_tokens, body.get("stop_token_ids"), event)
+
+    def _usage(self):
+        return {"usage": {"prompt_tokens_details": self.cached_tokens and {"cached_tokens": self.cached_tokens}}}
 
     async def _sglang(self, request):
         body = orjson.loads(await request.read())
@@ -181,6 +185,7 @@ class ScriptedEngine:
             reason = {"type": finish} if isinstance(finish, str) else finish
             meta = {"id": body.get("rid"), "finish_reason": reason}
             meta |= {"prompt_tokens": len(record.prompt), "completion_tokens": end}
+            meta["cached_tokens"] = self.cached_tokens or 0
             if body.get("return_logprob") and logprobs is not None:
                 pairs = zip(logprobs[start:end], record.sampled[start:end], strict=False)
                 meta["output_token_logprobs"] = [[logprob, token, None] for logprob, token in pairs]
@@ -253,6 +258,8 @@ class ScriptedEngine:
         if finish == "die":
             request.transport.close()
         else:
+            if (record.params.get("stream_options") or {}).get("include_usage"):
+                await response.write(b"data: %b\n\n" % orjson.dumps({"choices": [], **self._usage()}))
             await response.write_eof(b"data: [DONE]\n\n")
         return response
 

@@ -12,7 +12,8 @@ import numpy
 import ray
 
 from uni_agent.gateway import Engine, EngineError, Generation, Output, Overflow
-from uni_agent.gateway.engines.replicas import HttpEngine, failure
+from uni_agent.gateway.engines.events import failure
+from uni_agent.gateway.engines.replicas import HttpEngine
 from uni_agent.gateway.logprobs import LogprobsKind
 
 

@@ -69,7 +69,7 @@ class Group:
                 await asyncio.sleep(number)
 
 
-class TextWorker(AgentLoopWorkerTQ.__ray_actor_class__):  # type: ignore[misc,name-defined]
+class TextWorker(AgentLoopWorkerTQ.__ray_actor_class__):  # type: ignore[misc]
     """verl's worker, for trajectories that hold only text."""
 
     def _compute_multi_modal_inputs(self, output: Any, input_ids: Any) -> dict[str, Any]:

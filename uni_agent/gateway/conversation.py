@@ -48,6 +48,7 @@ class Request:
     stop: Sequence[str] = ()
     may_call: bool = True
     template_kwargs: Json = field(default_factory=dict)
+    instructions: int = 0  # how many of the first messages came from outside the body's list of messages
 
 
 @dataclass(slots=True)
@@ -66,6 +67,7 @@ class ReplyEnd:
     reasoning_tokens: int
     stop_text: str | None
     seconds: float = 0  # for which the engine wrote; 0 if it did not stream
+    cached_tokens: int = 0  # of the prompt; 0 if the engine does not say
 
     def timing(self) -> Json:
         """A key for `usage`, by which the agent's clock counts the writing of calls, which no client sees."""

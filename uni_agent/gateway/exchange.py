@@ -15,11 +15,12 @@ from uni_agent.gateway.conversation import Call, Event, Message, PromptTooLong, 
 from uni_agent.gateway.engines import Engine, EngineError, Generation, Output, Overflow, Prompt, Segment
 from uni_agent.gateway.parsers import load_parser
 from uni_agent.gateway.parsers.reader import THINK, Reader
-from uni_agent.gateway.session import Fingerprint, Session, Turn
+from uni_agent.gateway.session import Fingerprint, Position, Session, Turn
 from uni_agent.gateway.settings import Settings, load_template
 from uni_agent.gateway.vocabulary import Decoder
 
 _LONGEST_GAP = 2.0  # seconds between two outputs that count as writing; the rest of a longer gap is a stall
+_SLOWEST_TOKEN = 0.1  # seconds that are added to that for each token of the later output
 _INLINE_CHARACTERS = 16_000  # longer text is tokenized off the event loop
 _MINUS_INFINITY = -9999.0  # how vLLM writes a logprob of minus infinity
 _MAX_LOGPROB = 0.01  # above 0 only by rounding
@@ -49,7 +50,8 @@ class Model:
 class _Sample:
     ids: array[int]
     logprobs: array[float]
-    last: Output | None = None
+    last: Output | None = None  # the one with `finish`, once that has come
+    cached_tokens: int = 0
     steps: tuple[int, int] | None = None
     seconds: float = 0  # of writing, from the first output on
     last_at: float | None = None
@@ -71,20 +73,25 @@ class _Sample:
                 "The engine gave a logprob above 0, so it returns logits. "
                 "Start vLLM with --logprobs-mode raw_logprobs or processed_logprobs."
             )
-        steps = (output.min_global_steps, output.max_global_steps, *(self.steps or ()))
-        if known := [int(step) for step in steps if step is not None]:
+        if output.min_global_steps is not None or output.max_global_steps is not None:
+            steps = (output.min_global_steps, output.max_global_steps, *(self.steps or ()))
+            known = [int(step) for step in steps if step is not None]
             self.steps = min(known), max(known)
+        if type(output.cached_tokens) is int:
+            self.cached_tokens = output.cached_tokens
         now = time.monotonic()
-        self.seconds += min(now - (self.last_at or now), _LONGEST_GAP)
-        self.last, self.last_at = output, now if self.ids else None
+        self.seconds += min(now - (self.last_at or now), _LONGEST_GAP + _SLOWEST_TOKEN * len(output.ids))
+        self.last_at = now if self.ids else None
+        if not (self.last and self.last.finish):
+            self.last = output
 
 
 class Exchange:
-    def __init__(self, model: Model, session: Session, request: Request) -> None:
+    def __init__(self, model: Model, session: Session, request: Request, position: Position) -> None:
         self._model = model
         self._session = session
         self._request = request
-        self._position = session.locate(request)
+        self._position = position
         self._path = self._position.turn.path() if self._position.turn else []
         self._history = Prompt([segment for turn in self._path for segment in (turn.given, turn.sampled)])
         self._sample = _Sample(array("I"), array("d"))
@@ -173,18 +180,13 @@ class Exchange:
 
     def _read(self, output: Output, reader: Reader, decoder: Decoder) -> list[Event]:
         sample, stop_ids = self._sample, self._model.template.stop_ids
-        done = len(sample.ids)
         sample.append(output)
-        events: list[Event] = []
-        while done < len(sample.ids) and reader.stop_text is None:
-            # Go token by token where the exact token matters: at the end of the reasoning or of a stop text.
-            size = 1 if self._request.stop or not reader.answering else len(sample.ids)
-            ids = sample.ids[done : done + size]
-            done += len(ids)
-            reasoning = reader.reasoning
-            events += reader.feed(decoder.feed([token for token in ids if token not in stop_ids]))
-            self._reasoning_tokens += reasoning or reader.reasoning
-        del sample.ids[done:], sample.logprobs[done:]
+        events = reader.feed(decoder.feed([token for token in output.ids if token not in stop_ids]))
+        if reader.reasoning_end and not self._reasoning_tokens:
+            self._reasoning_tokens = decoder.tokens_until(reader.reasoning_end)
+        if reader.stop_text is not None:
+            kept = decoder.tokens_until(reader.stop_end)
+            del sample.ids[kept:], sample.logprobs[kept:]
         return events
 
     def _end(self, held: list[Event], reader: Reader, decoder: Decoder) -> list[Event]:
@@ -195,6 +197,7 @@ class Exchange:
         if not sample.ids or not (finish or reader.stop_text):
             raise EngineError("The engine stopped before it had finished a reply.")
         cut_off = finish == "length" and sample.ids[-1] not in self._model.template.stop_ids
+        reasoning = reader.reasoning
         events = held + reader.feed(decoder.flush()) + reader.finish(cut_off)
         cut_off = cut_off and not reader.stop_text
         # Even a complete call is dropped from a reply that was cut off: it may be half of what the model meant to do.
@@ -203,9 +206,10 @@ class Exchange:
         self.ending = ReplyEnd(
             reason="length" if cut_off else "calls" if called else "stop",
             tokens=len(sample.ids),
-            reasoning_tokens=self._reasoning_tokens,
+            reasoning_tokens=len(sample.ids) if reasoning else self._reasoning_tokens,
             stop_text=reader.stop_text,
             seconds=sample.seconds,
+            cached_tokens=max(0, min(sample.cached_tokens, self.prompt_tokens - 1)),
         )
         return events
 

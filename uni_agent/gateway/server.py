@@ -15,12 +15,12 @@ import orjson
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
 
-from uni_agent import jsontext
 from uni_agent.errors import BadInput, Fault, Kind
 from uni_agent.gateway.conversation import ApiError, Json
 from uni_agent.gateway.delivery import Delivery, error_response
 from uni_agent.gateway.engines import Engine, EngineError, engine_class
 from uni_agent.gateway.exchange import Exchange, Model
+from uni_agent.gateway.history import read_object, read_request
 from uni_agent.gateway.session import Grant, Session, Trajectory
 from uni_agent.gateway.settings import SessionOptions, Settings
 from uni_agent.gateway.wire import Wire
@@ -174,18 +174,21 @@ class Gateway:
     async def _count_tokens(self, http: web.Request) -> web.Response:
         session = self._authorized_session(http)
         request = Messages(await _body(http), counting=True).request
-        return _json({"input_tokens": await Exchange(self._model, session, request).prepare()})
+        exchange = Exchange(self._model, session, request, session.locate(request))
+        return _json({"input_tokens": await exchange.prepare()})
 
     async def _generate(self, http: web.Request) -> web.StreamResponse:
         self._authorized_session(http)
-        wire = WIRES[http.match_info["wire"]](await _body(http))
+        data = await _body_bytes(http)
         session = self._session(http)  # it may have ended while the body came in
+        wire, position = read_request(session, WIRES[http.match_info["wire"]], data)
+        del data  # a request can wait long for the engine
         delivery = Delivery(http, wire)
         task = asyncio.current_task()
         assert task
         session.requests.add(task)
         try:
-            exchange = Exchange(self._model, session, wire.request)
+            exchange = Exchange(self._model, session, wire.request, position)
             with exchange.continuing():
                 wire.prompt_tokens = await exchange.prepare()
                 if wire.request.stream:
@@ -236,6 +239,10 @@ def _check_key(http: web.Request, key: str) -> None:
 
 
 async def _body(http: web.Request) -> Json:
+    return read_object(await _body_bytes(http))
+
+
+async def _body_bytes(http: web.Request) -> bytes:
     too_large = ApiError(f"The body is larger than {http.client_max_size} bytes.", 413, "request_too_large")
     if (http.content_length or 0) > http.client_max_size:
         raise too_large
@@ -246,12 +253,9 @@ async def _body(http: web.Request) -> Json:
             size += len(chunk)
             if size > http.client_max_size:
                 raise too_large
-        body = jsontext.loads(b"".join(chunks) or b"{}")
-    except (ValueError, web.RequestPayloadError, HttpProcessingError) as error:
+    except (web.RequestPayloadError, HttpProcessingError) as error:
         raise ApiError(f"The body cannot be read as JSON: {error}.") from error
-    if not isinstance(body, dict):
-        raise ApiError("The body must be a JSON object.")
-    return body
+    return b"".join(chunks)
 
 
 def _json(value: Any, status: int = 200) -> web.Response:

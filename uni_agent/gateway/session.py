@@ -9,7 +9,7 @@ import time
 from array import array
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NotRequired, TypedDict
+from typing import TYPE_CHECKING, Any, NotRequired, TypedDict
 
 import orjson
 
@@ -17,6 +17,9 @@ from uni_agent.gateway.conversation import Message, Request
 from uni_agent.gateway.engines import Segment
 from uni_agent.gateway.logprobs import LogprobsKind, common_kind
 from uni_agent.gateway.settings import SessionOptions
+
+if TYPE_CHECKING:
+    from uni_agent.gateway.history import LastRequest
 
 _clock = itertools.count(1)
 _EMPTY_TEXTS = ("", "(nocontent)")  # Claude Code writes the second for an empty reply
@@ -121,13 +124,25 @@ class Session:
         self.last_seen = time.monotonic()
         self.requests: set[asyncio.Task[Any]] = set()
         self.closed = False
+        self.last_request: LastRequest | None = None
         self._roots: dict[int, list[Turn]] = {}
 
     def locate(self, request: Request) -> Position:
         """Find the turn that a request continues. Identical replies can give several candidates; the best one wins."""
         kwargs = {key: value for key, value in request.template_kwargs.items() if key != "enable_thinking"}
-        positions = [Position(None, 0, hash(orjson.dumps([request.tools, kwargs], option=orjson.OPT_SORT_KEYS)))]
-        for index, message in enumerate(request.messages):
+        root = Position(None, 0, hash(orjson.dumps([request.tools, kwargs], option=orjson.OPT_SORT_KEYS)))
+        return self._follow([root], request.messages, 0)
+
+    def locate_after(self, earlier: Position, request: Request) -> Position | None:
+        """Locate a request that holds only the messages which came after an earlier request's. None if they do not
+        begin with a reply to that one."""
+        first = request.instructions
+        reply = request.messages[first]
+        known = self._match_reply([earlier], reply, first) if reply.role == "assistant" else []
+        return self._follow(known, request.messages, first + 1) if known else None
+
+    def _follow(self, positions: list[Position], messages: list[Message], first: int) -> Position:
+        for index, message in enumerate(messages[first:], first):
             if message.role == "assistant":
                 if known := self._match_reply(positions, message, index):
                     positions = known
@@ -173,13 +188,14 @@ class Session:
         turn.touch()
 
     def remove(self, turn: Turn) -> None:
+        self.last_request = None
         siblings = self._children(turn.parent)
         siblings[turn.key].remove(turn)
         if not siblings[turn.key]:
             del siblings[turn.key]
 
     def close(self) -> None:
-        self.closed = True
+        self.closed, self.last_request = True, None
         for request in self.requests:
             request.cancel()
         for turn in list(self._turns()):  # break the reference cycles, so that the memory is freed at once

@@ -5,6 +5,7 @@ Both tokenizers 0.2x and 1.x are supported, because a trainer's version of trans
 
 from __future__ import annotations
 
+import bisect
 import json
 import re
 import secrets
@@ -87,6 +88,8 @@ class Decoder:
         self._context: list[int] = []  # the tokens just before, since some decoders treat a first token differently
         self._waiting: list[int] = []
         self._given = 0
+        self._tokens = self._characters = 0
+        self._earlier: tuple[list[int], int] = ([], 0)  # the context before the last step, and where its text began
 
     def feed(self, ids: Sequence[int]) -> str:
         if not ids:
@@ -97,9 +100,21 @@ class Decoder:
         if unfinished and len(self._waiting) < 32:
             return ""
         fresh = text[self._given : len(text) - unfinished]
+        self._earlier = self._context, self._characters - self._given
+        self._tokens += len(self._waiting)
+        self._characters += len(fresh)
         self._context, self._waiting = self._waiting, []
         self._given = len(self._decode(self._context)) - unfinished
         return fresh
+
+    def tokens_until(self, characters: int) -> int:
+        """How many tokens it takes to write so many characters, the last of which `feed` has just returned."""
+        (before, start), step = self._earlier, self._context
+        wanted = self._decode(before + step)[: characters - start]
+        needed = bisect.bisect(
+            range(len(step)), False, key=lambda n: self._decode(before + step[:n]).startswith(wanted)
+        )
+        return self._tokens - len(step) + needed
 
     def flush(self) -> str:
         return self._decode(self._context + self._waiting)[self._given :]

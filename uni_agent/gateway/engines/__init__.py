@@ -55,13 +55,17 @@ class Segment:
 @dataclass(slots=True)
 class Prompt:
     segments: Sequence[Segment]
+    _length: int = field(init=False)
+
+    def __post_init__(self) -> None:
+        self._length = sum([len(segment.ids) for segment in self.segments])
 
     @classmethod
     def of(cls, ids: Iterable[int]) -> Prompt:
         return cls([Segment(array("I", ids))])
 
     def __len__(self) -> int:
-        return sum([len(segment.ids) for segment in self.segments])
+        return self._length
 
     def tolist(self) -> list[int]:
         ids = array("I")
@@ -71,7 +75,7 @@ class Prompt:
 
     def json(self, key: str, others: Mapping[str, Any]) -> bytes:
         """A JSON object of `others`, which must not be empty, and the ids under `key`."""
-        parts = [segment.json() for segment in self.segments if segment.ids]
+        parts = [segment._json or segment.json() for segment in self.segments if segment.ids]
         parts[0] = b'%b,"%b":[%b' % (orjson.dumps(others)[:-1], key.encode(), parts[0])
         parts[-1] += b"]}"
         return b",".join(parts)

@@ -1,4 +1,4 @@
-"""An engine behind one or more HTTP servers: routing, health, and reading their replies."""
+"""An engine behind one or more HTTP servers: routing and health."""
 
 from __future__ import annotations
 
@@ -6,7 +6,6 @@ import asyncio
 import contextlib
 import io
 import logging
-import re
 import time
 from abc import abstractmethod
 from collections.abc import AsyncGenerator, Mapping, Sequence
@@ -16,9 +15,9 @@ from typing import TYPE_CHECKING, Any, Self
 import aiohttp
 import orjson
 
-from uni_agent import sse
 from uni_agent.errors import BadInput
 from uni_agent.gateway.engines import Engine, EngineError, Generation, Output, Overflow, Prompt
+from uni_agent.gateway.engines.events import ReplicaError, Unavailable
 from uni_agent.gateway.logprobs import PROBE_PROMPT, LogprobsKind, common_kind, measure_kind
 from uni_agent.timeouts import Timeout
 
@@ -26,27 +25,9 @@ if TYPE_CHECKING:
     from uni_agent.gateway.settings import Settings
 
 log = logging.getLogger("uni_agent.gateway")
-_OVERFLOW_PHRASES = (
-    "maximum context length",
-    "longer than the maximum model length",
-    "longer than the model's context length",
-    "exceeds the maximum allowed length",
-    "cannot be greater than max_model_len",
-    "max_tokens must be at least 1",  # we never send 0: vLLM has lowered it to what a full context leaves
-)
-_STATED_LIMIT = re.compile(r"(?:(?:context|model|allowed) length (?:is |of |\()|max_model_len=)(\d+)")
 _CONNECTION_ERRORS = (aiohttp.ClientError, TimeoutError, ConnectionError)
 _FORMAT_ERRORS = (ValueError, LookupError, TypeError, AttributeError)
 _GREEDY = {"temperature": 0.0}
-_ECHO = b'"prompt_token_ids":'
-
-
-class ReplicaError(EngineError):
-    """This replica failed, so the request may be sent to another."""
-
-
-class Unavailable(ReplicaError):
-    """It says that it can serve nothing just now, as a router with no engine behind it does."""
 
 
 @dataclass(eq=False)
@@ -58,6 +39,7 @@ class Replica:
     owner: str | None = None  # "vllm" or "sglang", if it is one of those
     max_model_len: int | None = None
     logprobs_kind: asyncio.Task[LogprobsKind] | None = None  # measured again after the replica was down
+    stream_interval: int | None = None  # the tokens to ask for in each event, if the server is known to allow that
     running: int = 0
     sessions: int = 0
     probe: asyncio.Task[bool] | None = None
@@ -316,20 +298,7 @@ class HttpEngine(Engine):
             self._tasks.add(task)
             task.add_done_callback(self._tasks.discard)
 
-    async def post(self, url: str, body: bytes) -> AsyncGenerator[list[Any], None]:
-        """The JSON events of a reply, as many at a time as have arrived. An unstreamed reply is one event."""
-        async with await self._send(url, body) as response:
-            if response.status != 200:
-                raise failure(response.status, (await response.content.read(4096)).decode(errors="replace"))
-            if response.content_type == "application/json":
-                yield [_event(await response.read())]
-                return
-            reader = sse.EventReader()
-            async for chunk in response.content.iter_any():
-                if events := [_event(data) for data in reader.feed(chunk) if data != sse.DONE]:
-                    yield events
-
-    async def _send(self, url: str, body: bytes) -> aiohttp.ClientResponse:
+    async def post(self, url: str, body: bytes) -> aiohttp.ClientResponse:
         # A BytesIO, because aiohttp warns of a bytes body over 1 MiB, which a long prompt exceeds.
         with contextlib.suppress(aiohttp.ServerDisconnectedError):  # the server closed an idle connection just then
             return await self.client.post(url, data=io.BytesIO(body))
@@ -350,24 +319,3 @@ async def _next_output(
         del replica.waiting[waiting]
     replica.silent_since, replica.must_generate, replica.hung = time.monotonic(), False, False
     return output
-
-
-def _event(data: bytes) -> Any:
-    at = data.find(_ECHO)  # vLLM sends the whole prompt back, which need not be parsed
-    if at >= 0 and data[at + len(_ECHO) : at + len(_ECHO) + 2].lstrip().startswith(b"["):
-        data = data[:at] + _ECHO + b"null" + data[data.index(b"]", at) + 1 :]
-    event = orjson.loads(data)
-    error = event.get("error") or (event if event.get("object") == "error" else None)
-    if error:
-        status = error.get("code") if isinstance(error, dict) else None
-        raise failure(status if isinstance(status, int) else 500, str(error))
-    return event
-
-
-def failure(status: int, message: str) -> Exception:
-    if any(words in message for words in _OVERFLOW_PHRASES):
-        limit = _STATED_LIMIT.search(message)
-        return Overflow(message, int(limit[1]) if limit else None)
-    kind = ReplicaError if status >= 500 or status in (404, 408, 429) else EngineError
-    kind = Unavailable if status in (502, 503, 504) else kind
-    return kind(f"The engine answered {status}: {message[:500]}")

@@ -11,9 +11,13 @@ from typing import Any
 import aiohttp
 
 from uni_agent.gateway.engines import EngineError, Generation, Output, Overflow
-from uni_agent.gateway.engines.replicas import HttpEngine, Replica, ReplicaError, failure
+from uni_agent.gateway.engines.events import STREAM_INTERVAL, ReplicaError, failure, parse_event, read_events
+from uni_agent.gateway.engines.replicas import HttpEngine, Replica
 
 _COUNTED_TOKENS = re.compile(r"(\d+) tokens from the input")
+_CUMULATIVE_INTERVAL = 64  # tokens in each event, where each event also repeats all earlier ones
+_SMALL_EVENT = 8192  # bytes
+_GROWTH = 1.25
 
 
 class SglangEngine(HttpEngine):
@@ -25,6 +29,9 @@ class SglangEngine(HttpEngine):
             timeout = aiohttp.ClientTimeout(total=self.probe_timeout / 2)
             async with self.client.get(replica.url + "/server_info", timeout=timeout) as response:
                 info = await response.json()
+            if "stream_interval" in info:  # else it may not know the key, and it refuses those that it does not know
+                wanted = STREAM_INTERVAL if info.get("incremental_streaming_output") else _CUMULATIVE_INTERVAL
+                replica.stream_interval = max(int(info["stream_interval"]), wanted)
             return min(listed, int(info["max_req_len"] if "max_req_len" in info else info["max_total_num_tokens"]))
         return listed
 
@@ -38,22 +45,58 @@ class SglangEngine(HttpEngine):
         sampling = _sampling(replica, generation)
         fields = {"rid": rid, "sampling_params": sampling, "return_logprob": True, "stream": generation.stream}
         body = generation.prompt.json("input_ids", fields)
-        sampled: list[int] = []
-        finished = False
+        reply = _Reply(generation)
         try:
-            async with contextlib.aclosing(self.post(replica.url + "/generate", body)) as batches:
+            response = await self.post(replica.url + "/generate", body)
+            async with response, contextlib.aclosing(read_events(response)) as batches:
                 async for events in batches:
-                    for event in events:
-                        _check_whole_prompt(event, generation)
-                        output = _read(event, sampled)
-                        sampled += output.ids
-                        finished = finished or bool(output.finish)
-                        yield output
+                    yield reply.read(events)
+            if reply.unread:
+                yield reply.parse([reply.unread])
         finally:
-            if not finished:
+            if not reply.finished:
                 self.post_in_background(replica.url + "/abort_request", {"rid": rid})
-        if not finished:
+        if not reply.finished:
             raise ReplicaError("its reply ended early")
+
+
+class _Reply:
+    """By default each of SGLang's events holds the whole reply so far. Then an event is parsed only if it is small,
+    or a quarter larger than the last one parsed, or the last of all, so the work is linear in the reply's length."""
+
+    def __init__(self, generation: Generation) -> None:
+        self.finished = False
+        self.unread: bytes | None = None
+        self._generation = generation
+        self._sampled: list[int] = []
+        self._cumulative = False
+        self._parsed_size = 0
+
+    def read(self, events: list[bytes]) -> Output:
+        if not self._cumulative:
+            return self.parse(events)
+        size = len(events[-1])
+        if max(_SMALL_EVENT, self._parsed_size) < size < _GROWTH * self._parsed_size:
+            self.unread = events[-1]
+            return Output([], [])  # a sign of life
+        return self.parse(events[-1:])
+
+    def parse(self, events: list[bytes]) -> Output:
+        ids: list[int] = []
+        logprobs: list[float] = []
+        for number, data in enumerate(events, 1):
+            if self._cumulative and number < len(events):
+                continue
+            event = parse_event(data)
+            _check_whole_prompt(event, self._generation)
+            output = _read(event, self._sampled)
+            self._cumulative |= len(event.get("output_ids") or ()) > len(output.ids) > 0
+            self._sampled += output.ids
+            ids += output.ids
+            logprobs += output.logprobs or ()
+        self.unread, self._parsed_size = None, len(events[-1])
+        self.finished |= bool(output.finish)
+        return Output(ids, logprobs, output.finish, cached_tokens=output.cached_tokens)
 
 
 def _sampling(replica: Replica, generation: Generation) -> dict[str, Any]:
@@ -65,6 +108,8 @@ def _sampling(replica: Replica, generation: Generation) -> dict[str, Any]:
         room = min(room, replica.max_model_len - 1 - len(generation.prompt))
     if room < 1:
         raise Overflow("The prompt fills the context.", replica.max_model_len)
+    if generation.stream and replica.stream_interval:
+        sampling["stream_interval"] = replica.stream_interval
     return sampling | {"max_new_tokens": room, "stop_token_ids": list(generation.stop_ids)}
 
 
@@ -95,4 +140,4 @@ def _read(event: Any, sampled: list[int]) -> Output:
     ids, triples = ids[len(ids) - new :], triples[len(triples) - new :]
     if [triple[1] for triple in triples] != ids:
         raise EngineError("The engine's logprobs are for other tokens than it sampled.")
-    return Output(ids, [triple[0] for triple in triples], reason.get("type"))
+    return Output(ids, [triple[0] for triple in triples], reason.get("type"), cached_tokens=meta.get("cached_tokens"))

@@ -15,6 +15,8 @@ _MAX_MALFORMED = 64  # after so many, the rest of the reply is text
 class Reader:
     def __init__(self, parser: ToolParser, tools: list[Json], thinking: bool, stop: Sequence[str] = ()) -> None:
         self.stop_text: str | None = None
+        self.reasoning_end = self.stop_end = 0  # in characters from the start of the reply, once they are known
+        self._length = 0
         self._parser = parser
         self._tools = tools
         self._stop = stop
@@ -32,12 +34,9 @@ class Reader:
     def reasoning(self) -> bool:
         return self._state == self._reasoning
 
-    @property
-    def answering(self) -> bool:
-        return self._state not in (self._opening, self._reasoning)
-
     def feed(self, text: str) -> list[Event]:
         self._buffer += text
+        self._length += len(text)
         while self.stop_text is None and self._state():
             pass
         events, self._events = self._events, []
@@ -102,6 +101,7 @@ class Reader:
             self._emit(self._take(self._safe_length([THINK_END])))
             return False
         self._emit(self._take(at, len(THINK_END)))
+        self.reasoning_end = self._length - len(self._buffer)
         self._state, self._space, self._trim = self._text, "", True
         return True
 
@@ -113,7 +113,7 @@ class Reader:
         _, at, marker = min(found)  # the one that was complete first
         self._emit(self._take(at, len(marker)))
         if marker in self._stop:
-            self.stop_text = marker
+            self.stop_text, self.stop_end = marker, self._length - len(self._buffer)
         else:
             self._state, self._searched, self._ends = self._call, 0, 0
         return True

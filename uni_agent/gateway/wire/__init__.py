@@ -12,6 +12,7 @@ from uni_agent.gateway.conversation import ApiError, Event, Json, ReplyEnd, Requ
 class Wire(ABC):
     request: Request
     prompt_tokens = 0
+    history_key = ""  # of the list of messages, if clients only ever add to its end
 
     @abstractmethod
     def __init__(self, body: Json) -> None:

@@ -16,6 +16,8 @@ _KEYS = {"text": "content", "reasoning": "reasoning_content"}
 
 
 class Chat(Wire):
+    history_key = "messages"
+
     def __init__(self, body: Json) -> None:
         if read.count(body, "n") not in (None, 1):
             raise ApiError("'n' must be 1. Send the request again for another sample.")
@@ -76,6 +78,7 @@ class Chat(Wire):
             "prompt_tokens": self.prompt_tokens,
             "completion_tokens": ending.tokens,
             "total_tokens": self.prompt_tokens + ending.tokens,
+            "prompt_tokens_details": {"cached_tokens": ending.cached_tokens},
             "completion_tokens_details": {"reasoning_tokens": ending.reasoning_tokens},
             **ending.timing(),
         }

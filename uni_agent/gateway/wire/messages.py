@@ -16,6 +16,8 @@ _SIGNATURE = "dW5zaWduZWQ="  # clients keep a thinking block only if it has one;
 
 
 class Messages(Wire):
+    history_key = ""  # its clients move `cache_control` from one message to the next
+
     def __init__(self, body: Json, counting: bool = False) -> None:
         messages = read.not_empty(_messages(body), "messages")
         if messages[-1].role == "assistant" and not counting:
@@ -42,7 +44,7 @@ class Messages(Wire):
         self._pieces: list[str] = []
 
     def begin(self) -> bytes:
-        return named_event({"type": "message_start", "message": self._message([], 0)})
+        return named_event({"type": "message_start", "message": self._message([], self._usage(0, 0))})
 
     def ping(self) -> bytes:
         return named_event({"type": "ping"})
@@ -60,12 +62,13 @@ class Messages(Wire):
         return out + self._delta(f"{kind}_delta", kind, event.text)
 
     def end(self, ending: ReplyEnd) -> bytes:
-        delta = {"type": "message_delta", "delta": _stop(ending), "usage": self._usage(ending.tokens) | ending.timing()}
+        usage = self._usage(ending.tokens, ending.cached_tokens) | ending.timing()
+        delta = {"type": "message_delta", "delta": _stop(ending), "usage": usage}
         return self._stop() + named_event(delta) + named_event({"type": "message_stop"})
 
     def whole(self, ending: ReplyEnd) -> Json:
         self._stop()
-        return self._message(self._blocks, ending.tokens) | _stop(ending)
+        return self._message(self._blocks, self._usage(ending.tokens, ending.cached_tokens)) | _stop(ending)
 
     def fail(self, problem: ApiError) -> bytes:
         return named_event(self.error(problem))
@@ -102,13 +105,14 @@ class Messages(Wire):
     def _event(self, kind: str, **fields: object) -> bytes:
         return named_event({"type": kind, "index": len(self._blocks) - 1, **fields})
 
-    def _usage(self, tokens: int) -> Json:
-        cache = {"cache_creation_input_tokens": 0, "cache_read_input_tokens": 0}
-        return {"input_tokens": self.prompt_tokens, "output_tokens": tokens, **cache}
+    def _usage(self, tokens: int, cached: int) -> Json:
+        """In this API, `input_tokens` leaves out those that were cached."""
+        cache = {"cache_creation_input_tokens": 0, "cache_read_input_tokens": cached}
+        return {"input_tokens": self.prompt_tokens - cached, "output_tokens": tokens, **cache}
 
-    def _message(self, content: list[Json], tokens: int) -> Json:
+    def _message(self, content: list[Json], usage: Json) -> Json:
         head = {"id": self._id, "type": "message", "role": "assistant", "model": self.request.model}
-        return {**head, "content": content, "stop_reason": None, "stop_sequence": None, "usage": self._usage(tokens)}
+        return {**head, "content": content, "stop_reason": None, "stop_sequence": None, "usage": usage}
 
 
 def _stop(ending: ReplyEnd) -> Json:

@@ -17,6 +17,8 @@ _FREE_TEXT = {"type": "object", "properties": {"input": {"type": "string"}}, "re
 
 
 class Responses(Wire):
+    history_key = "input"
+
     def __init__(self, body: Json) -> None:
         for key in ("previous_response_id", "conversation", "background"):
             if body.get(key):
@@ -26,6 +28,7 @@ class Responses(Wire):
         instructions = read.text_messages("system", [read.optional(body, "instructions", str, "")])
         self.request = Request(
             messages=instructions + read.not_empty(_messages(body), "input"),
+            instructions=len(instructions),
             tools=self._tools(body),
             model=read.optional(body, "model", str, ""),
             stream=read.optional(body, "stream", bool, False),
@@ -94,7 +97,7 @@ class Responses(Wire):
         self._close(status)
         usage = {
             "input_tokens": self.prompt_tokens,
-            "input_tokens_details": {"cached_tokens": 0, "cache_write_tokens": 0},
+            "input_tokens_details": {"cached_tokens": ending.cached_tokens, "cache_write_tokens": 0},
             "output_tokens": ending.tokens,
             "output_tokens_details": {"reasoning_tokens": ending.reasoning_tokens},
             "total_tokens": self.prompt_tokens + ending.tokens,
