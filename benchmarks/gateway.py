@@ -4,6 +4,8 @@ The gateway (the real command) and the engine are processes of their own. The en
 hides the gateway's work: it parses the prompt, as any engine must, and echoes it, as vLLM does. The direct client
 holds the same tokens as a list. Both clients serialise their request and parse the reply inside the timed span.
 The `no_echo` figures are against an engine that sends no prompt back, which makes the direct request cheaper.
+`cpu_ratio` compares the processor time of all three processes, so a busy machine disturbs it less than `turn_ratio`.
+With the argument `turn`, only the long turn is measured.
 """
 
 import asyncio
@@ -94,13 +96,15 @@ class Agent:
         self.messages += [reply, role | {"content": LINE * lines}]
 
 
-async def timed(work):
-    start = time.perf_counter()
+async def timed(work, pids):
+    """The milliseconds on the clock, and then those of each process's processor time."""
+    before, own, start = [cpu_seconds(pid) for pid in pids], time.process_time(), time.perf_counter()
     await work
-    return time.perf_counter() - start
+    spent = [time.perf_counter() - start, time.process_time() - own]
+    return [1000 * each for each in spent + [cpu_seconds(pid) - was for pid, was in zip(pids, before, strict=True)]]
 
 
-async def long_turn(http, admin, engine_url, pid, rounds=60):
+async def long_turn(http, admin, engine_url, pids, rounds=60):
     """Medians of alternating requests, after a history of about 100 turns of 1,000 tokens."""
     agent, twin = Agent(http, await admin.create()), Agent(http, await admin.create())
     for each in (agent, twin):
@@ -109,16 +113,17 @@ async def long_turn(http, admin, engine_url, pid, rounds=60):
     (trajectory,) = await admin.finalize(twin.grant.session_id)
     ids = trajectory["prompt_ids"] + trajectory["response_ids"]
     direct = {"model": "m", "prompt": ids, "max_tokens": 500, "logprobs": 0, "return_token_ids": True}
-    through, straight, before = [], [], cpu_seconds(pid)
+    through, straight = [], []
     for _ in range(rounds):
-        through.append(await timed(agent.turn(lines=4)))
+        through.append(await timed(agent.turn(lines=4), pids))
         ids += ids[len(ids) - agent.tokens :] if agent.tokens > len(ids) else []
-        straight.append(await timed(post(http, engine_url + "/v1/completions", direct)))
-    own = (cpu_seconds(pid) - before) / rounds
+        straight.append(await timed(post(http, engine_url + "/v1/completions", direct), pids))
     await admin.delete(agent.grant.session_id)
-    through, straight = statistics.median(through), statistics.median(straight)
-    times = {"turn_ms": through * 1000, "direct_ms": straight * 1000, "gateway_cpu_ms": own * 1000}
-    return times | {"turn_ratio": through / straight}
+    turn, alone = (statistics.median(each[0] for each in times) for times in (through, straight))
+    turn_cpu, alone_cpu = (statistics.median(sum(each[1:]) for each in times) for times in (through, straight))
+    figures = {"turn_ms": turn, "direct_ms": alone, "turn_ratio": turn / alone, "direct_cpu_ms": alone_cpu}
+    own = statistics.median(each[2] for each in through)
+    return figures | {"cpu_ratio": turn_cpu / alone_cpu, "gateway_cpu_ms": own}
 
 
 def cpu_seconds(pid):
@@ -154,17 +159,17 @@ async def memory(http, admin, pid, sessions):
 
 @contextlib.asynccontextmanager
 async def rig(engine):
-    with started(__file__, "engine", engine) as (_, engine_url):
+    with started(__file__, "engine", engine) as (engine_pid, engine_url):
         flags = ["--model-path", qwen.checkpoint(), "--engine-url", engine_url]
         with started("-m", "uni_agent", "gateway", *flags) as (pid, url):
             async with aiohttp.ClientSession() as http, Admin(url, "benchmark") as admin:
-                yield http, admin, engine_url, pid
+                yield http, admin, engine_url, (pid, engine_pid)
 
 
 async def _measure(sessions):
-    async with rig("echo") as (http, admin, engine_url, pid):
-        figures = await long_turn(http, admin, engine_url, pid) | await throughput(http, admin, pid)
-        figures |= await memory(http, admin, pid, sessions)
+    async with rig("echo") as (http, admin, engine_url, pids):
+        figures = await long_turn(http, admin, engine_url, pids) | await throughput(http, admin, pids[0])
+        figures |= await memory(http, admin, pids[0], sessions)
     async with rig("no-echo") as parts:
         return figures | {f"no_echo_{key}": value for key, value in (await long_turn(*parts)).items()}
 

@@ -50,6 +50,7 @@ async def test_each_rollout_leaves_its_exact_tokens_and_its_reward(tmp_path):
         return SOLVE(prompt)
 
     async with ScriptedEngine(script) as engine:
+        engine.cached_tokens = 32
         process = space.start(*gateway_flags(engine), "--gateway-count", 2, "--engine", "sglang")
         run = await asyncio.to_thread(space.finish, process)
     assert (run.status, run.outcomes) == (0, ["resolved", "wrong_answer"])
@@ -61,6 +62,7 @@ async def test_each_rollout_leaves_its_exact_tokens_and_its_reward(tmp_path):
             trajectory, [each for each in engine.records if f"Task {name}." in load_tokenizer().decode(each.prompt)]
         )
         assert read(run, "record.json", index)["reward"] == reward
+        assert read(run, "record.json", index)["usage"]["cached_tokens"] == 2 * 32
         texts = read(run, "token_texts.json", index)
         assert texts["format_version"] == read(run, "tokens.json", index)["format_version"] == 1
         ids = trajectory["prompt_ids"] + trajectory["response_ids"]
