@@ -56,9 +56,23 @@ def replacing(path: Path, *, sync: bool = True) -> Iterator[BinaryIO]:
         draft.unlink(missing_ok=True)
 
 
+def replace_bytes(folder: Path, name: str, data: bytes) -> None:
+    """As `replacing`, for a file of our own in a rollout's folder. It is written often, so it spares the checks."""
+    path, draft = f"{folder}/{name}", f"{folder}/.{name}.{os.getpid()}"
+    try:
+        with open(draft, "wb") as file:
+            file.write(data)
+        os.replace(draft, path)
+    except OSError:
+        with contextlib.suppress(OSError):
+            os.unlink(draft)
+        raise
+
+
 def replace_tail(fd: int, offset: int, data: bytes) -> None:
     """Make `data` the content of a file from `offset` on. If that fails, as on a full disk, the old content is back."""
-    old = os.pread(fd, max(0, os.fstat(fd).st_size - offset), offset)
+    size = os.lseek(fd, 0, os.SEEK_END)
+    old = os.pread(fd, size - offset, offset) if size > offset else b""
     try:
         written = 0
         while written < len(data):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import importlib
 import inspect
 from collections.abc import Mapping
@@ -19,7 +20,7 @@ def is_import_path(name: object) -> bool:
 def load(group: str, name: str, builtin: Mapping[str, str]) -> Any:
     """The object called `name`. Entry points of the group `uni_agent.<group>` add to `builtin`."""
     if name in builtin:
-        return _import(builtin[name])
+        return _import_builtin(builtin[name])
     if is_import_path(name):
         return _import(name)
     from importlib.metadata import entry_points
@@ -32,11 +33,19 @@ def load(group: str, name: str, builtin: Mapping[str, str]) -> Any:
 
 def load_class(group: str, name: str, builtin: Mapping[str, str], base: type) -> Any:
     found = load(group, name, builtin)
+    if name in builtin:
+        return found
     if not isinstance(found, type) or not issubclass(found, base):
         raise BadInput(f"'{name}' is not a subclass of {base.__name__}. Derive it from that class.")
     if inspect.isabstract(found):
         raise BadInput(f"'{name}' lacks the methods {', '.join(sorted(vars(found)['__abstractmethods__']))}. Add them.")
     return found
+
+
+@functools.cache
+def _import_builtin(path: str) -> Any:
+    """Each rollout looks up a dozen of these."""
+    return _import(path)
 
 
 def _import(path: str) -> Any:

@@ -22,12 +22,11 @@ class Usage:
         return f"{prompt}, {self.completion_tokens:,} output{cost}"
 
     def __add__(self, other: Usage) -> Usage:
-        costs = [each.cost for each in (self, other) if each.cost is not None]
         return Usage(
             self.prompt_tokens + other.prompt_tokens,
             self.cached_tokens + other.cached_tokens,
             self.completion_tokens + other.completion_tokens,
-            sum(costs) if costs else None,
+            self.cost if other.cost is None else other.cost + (self.cost or 0),
         )
 
 

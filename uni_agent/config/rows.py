@@ -17,6 +17,7 @@ YAML_ONLY = (
     ("agent", "connection"),
     ("sandbox", "image_map"),
 )
+_MAPPINGS = (dict, Mapping)  # the first is far quicker to test for
 ROLES = ("system", "developer", "user", "assistant", "tool")
 
 
@@ -82,5 +83,5 @@ def messages_of(prompt: Any) -> list[dict[str, Any]]:
 
 def dig(value: Any, *keys: str) -> Any:
     for key in keys:
-        value = value.get(key) if isinstance(value, Mapping) else None
+        value = value.get(key) if isinstance(value, _MAPPINGS) else None
     return value

@@ -88,6 +88,7 @@ class Export:
                 "input_ids": each["prompt_ids"] + each["response_ids"],
                 "loss_mask": [0] * len(each["prompt_ids"]) + each["response_mask"],
                 "logprobs": [0.0] * len(each["prompt_ids"]) + each["response_logprobs"],
+                "logprobs_kind": each.get("logprobs_kind", "unknown"),
             }
             for each in trajectories
         ]
@@ -141,7 +142,7 @@ def _schema(form: str) -> Any:
     columns = {"instance_id": text, "rollout_index": pa.int64(), "outcome": text, "reward": pa.float64()}
     if form == "tokens":
         lists = {"input_ids": pa.int32(), "loss_mask": pa.int8(), "logprobs": pa.float64()}
-        return pa.schema(columns | {name: pa.list_(kind) for name, kind in lists.items()})
+        return pa.schema(columns | {name: pa.list_(kind) for name, kind in lists.items()} | {"logprobs_kind": text})
     call = pa.struct({"id": text, "type": text, "function": pa.struct({"name": text, "arguments": text})})
     message = dict.fromkeys(("role", "content", "reasoning_content", "tool_call_id"), text) | {
         "tool_calls": pa.list_(call)

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import functools
+import os
 import re
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -13,7 +15,7 @@ from typing import Any
 
 import orjson
 
-from uni_agent.files import replacing
+from uni_agent.files import replace_bytes
 from uni_agent.results import layout
 from uni_agent.results.atif import TrajectoryFile, text_of
 from uni_agent.results.conversation import ConversationLog
@@ -150,9 +152,9 @@ class Recorder:
 
     def save(self, name: str, data: bytes) -> None:
         if self.folder:
-            self.folder.mkdir(parents=True, exist_ok=True)  # if it was deleted, the run's claim reports that
-            with replacing(self.folder / name, sync=False) as file:
-                file.write(data)
+            if not os.path.isdir(self.folder):  # if the log folder was deleted, the run's claim reports that
+                self.folder.mkdir(parents=True, exist_ok=True)
+            replace_bytes(self.folder, name, data)
 
     def close(self) -> None:
         if self._trajectory:
@@ -195,7 +197,12 @@ def log_line(event: str, text: str) -> bytes:
 def _entry(event: str, text: str) -> str:
     """Further lines are indented, so that no text can pass for an entry."""
     body = text.replace("\r\n", "\n").rstrip("\n").replace("\n", "\n    ")
-    return f"{time.strftime('%Y-%m-%d %H:%M:%S')} [{event}] {body}\n"
+    return f"{_timestamp(int(time.time()))} [{event}] {body}\n"
+
+
+@functools.lru_cache(1)
+def _timestamp(second: int) -> str:
+    return time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(second))
 
 
 def _escape(match: re.Match[str]) -> str:

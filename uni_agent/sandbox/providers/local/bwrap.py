@@ -103,16 +103,19 @@ def _layout(image: Image, scratch: Scratch) -> tuple[list[Overlay], dict[str, st
     if image.complete:
         return [Overlay("/", own)], {}
     overlays, read_only = [Overlay("/", [scratch.system_layer(), *own])], {}
-    for name in ("usr", *SYSTEM_FOLDERS):
-        host = Path("/", name)
-        if host.is_symlink() or not host.is_dir():
-            continue
+    for name, host in _host_folders().items():
         added = [root / name for root in own if (root / name).is_dir() and not (root / name).is_symlink()]
         if added or not _has_mounts_below(str(host)):
             overlays.append(Overlay(str(host), [host, *added]))
         else:  # an overlay would hide those mounts, and without root the kernel refuses it
             read_only[str(host)] = str(host)
     return overlays, read_only
+
+
+@functools.cache
+def _host_folders() -> dict[str, Path]:
+    paths = {name: Path("/", name) for name in ("usr", *SYSTEM_FOLDERS)}
+    return {name: path for name, path in paths.items() if path.is_dir() and not path.is_symlink()}
 
 
 @functools.cache
@@ -155,14 +158,12 @@ def _outer_overlays(overlays: list[Overlay], folder: Path) -> tuple[list[str], l
 
 def _write_own_files(folder: Path, network: bool) -> None:
     """Write the files that a container engine would add to an image."""
-    (folder / "pipes").mkdir()
-    (folder / "upper0/tmp").mkdir()
-    (folder / "upper0/tmp").chmod(0o1777)
-    etc = folder / "upper0/etc"
-    etc.mkdir()
-    (etc / "hosts").write_text(HOSTS)
-    if network:
-        (etc / "resolv.conf").write_text(resolv_conf())
+    for name in ("pipes", "upper0/tmp", "upper0/etc"):
+        os.mkdir(f"{folder}/{name}")
+    os.chmod(f"{folder}/upper0/tmp", 0o1777)
+    for name, text in {"hosts": HOSTS, **({"resolv.conf": resolv_conf()} if network else {})}.items():
+        with open(f"{folder}/upper0/etc/{name}", "wb") as file:
+            file.write(text.encode())
 
 
 def explain(message: str) -> str:
