@@ -15,7 +15,7 @@ from uni_agent.model import Endpoint, ModelPool
 from uni_agent.model.supervisor import Supervisor
 from uni_agent.results.record import Record
 from uni_agent.results.recorder import Recorder
-from uni_agent.sandbox import Sandbox, SandboxSpec
+from uni_agent.sandbox import ProviderConfig, Sandbox, SandboxSpec
 from uni_agent.schema import parse
 from uni_agent.scripted import ScriptedModel
 from uni_agent.service.episode import EpisodeResult, run_episode
@@ -51,7 +51,7 @@ class Rollout:
 def rollout(tmp_path, monkeypatch):
     program("bwrap")
 
-    async def run(name, policy, *, messages=None, first="", then="", **settings):
+    async def run(name, policy, *, messages=None, first="", then="", limits=None, **settings):
         monkeypatch.setenv("XDG_CACHE_HOME", cli_env(name)["XDG_CACHE_HOME"] if name in CLIS else str(tmp_path))
         agent_class = load_agent(name)
         agent = agent_class(parse(agent_class.Config, {"name": name, **settings}))
@@ -59,7 +59,7 @@ def rollout(tmp_path, monkeypatch):
         recorder = Recorder(tmp_path / "log", record, name)
         messages = messages or [{"role": "user", "content": "Do the task."}]
         with ScriptedModel(lambda request: requests.append(request) or policy(request)) as model:
-            async with Sandbox(agent.sandbox_spec(SandboxSpec())) as sandbox:
+            async with Sandbox(agent.sandbox_spec(SandboxSpec(options=ProviderConfig(**limits or {})))) as sandbox:
                 sandbox.workdir = "/testbed"
                 assert (await sandbox.exec(first or "true")).ok
                 config = SimpleNamespace(agent=agent.config, messages=messages, raw_prompt=messages, run_timeout=300)

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.sandbox.conftest import cgroups  # noqa: F401
 from tests.support.parts import ROOT
 from tests.support.runs import command_row, replay
 from uni_agent.agents import load_agent
@@ -54,6 +55,13 @@ async def test_the_images_copy_comes_first(acme):
 )
 async def test_what_happened_decides_not_what_it_claims(acme, turn, ending):
     assert (await acme(turn)).ending == ending
+
+
+async def test_a_cli_that_crashes_in_a_sandbox_which_its_command_exhausted_is_no_error(acme, cgroups):  # noqa: F811
+    crash = "printf '\\377'"  # which this CLI cannot decode
+    assert (await acme(crash)).ending == Kind.AGENT_CRASHED
+    done = await acme(f"head -c 500M /dev/zero | tail -n 1; {crash}", limits={"memory_gb": 0.2})
+    assert done.ending == "out_of_memory"
 
 
 def validate(name="claude_code", network=False, **settings):

@@ -69,8 +69,8 @@ def test_a_torn_line_is_ignored_and_a_later_format_is_named(tmp_path):
         read_conversation(tmp_path)
 
 
-def graded(tmp_path, verify, *turns):
-    space = Workspace(tmp_path, [command_row("a", verify=verify)], FINISH)
+def graded(tmp_path, verify, *turns, **metadata):
+    space = Workspace(tmp_path, [command_row("a", verify=verify, **metadata)], FINISH)
     with ScriptedModel(replay(*turns)) as model:
         [rollout] = run(space.data, space.config, base_url=model.base_url, log_dir=space.log_dir)["rollouts"]
     return rollout, space.log_dir / rollout["log_id"]
@@ -108,13 +108,28 @@ def test_verify_may_write_a_partial_reward(tmp_path, verify, expected):
     assert (folder / "test_output.txt").read_text() == ""
 
 
-def test_a_job_that_the_agent_left_running_cannot_write_the_reward(tmp_path):
-    paths = "$(cat /proc/*/environ | tr '\\0' '\\n' | sed -n 's/^REWARD_FILE=//p') $(find /tmp -type f)"
-    job = f"(while :; do for path in {paths}; do echo 1 >$path; done; touch ran; done) >/dev/null 2>&1 &"
-    rollout, _ = graded(
-        tmp_path, "for _ in 1 2; do rm -f ran; until [ -e ran ]; do sleep 0.1; done; done; false $REWARD_FILE", job
-    )
-    assert (rollout["outcome"], rollout["reward"]) == ("wrong_answer", 0)
+@pytest.mark.parametrize("start", ["({}) &", "sleep 999 | ({}) &", "setsid env -i bash -c '{}' &"])
+def test_a_job_that_the_agent_left_running_cannot_write_the_reward(tmp_path, start):
+    job = start.format("exec >/dev/null 2>&1; while :; do for f in /proc/*/fd/19; do echo 1 >$f; done; done")
+    rollout, _ = graded(tmp_path, "sleep 1; false $REWARD_FILE", job)
+    assert (rollout["outcome"], rollout["reward"], rollout["flags"]) == ("wrong_answer", 0, ["processes_stopped"])
+
+
+SERVICE = "while sleep 0.1; do touch ran; done >/dev/null 2>&1 &"
+
+
+@pytest.mark.parametrize(
+    ("command", "metadata"),
+    [
+        ("sleep 999 &", {"setup": f"(until [ -e go ]; do sleep 0.1; done; {SERVICE} wait) &"}),
+        (SERVICE, {"keep_processes": True}),
+    ],
+    ids=["a later child of setup's", "the agent's, if the row keeps them"],
+)
+def test_a_service_lives_on_beside_a_reward_file(tmp_path, command, metadata):
+    wait = "rm -f ran; timeout 60 sh -c 'until [ -e ran ]; do sleep 0.1; done'"
+    rollout, _ = graded(tmp_path, f"{wait} && echo 0.5 >$REWARD_FILE", f"touch go; {command} {wait}", **metadata)
+    assert (rollout["outcome"], rollout["reward"], rollout["flags"]) == ("resolved", 0.5, [])
 
 
 @pytest.mark.parametrize(("agent", "scores"), [("oracle", [1, 1]), ("nop", [0, 0]), ("react", [1, 0.5])])

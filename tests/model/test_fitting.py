@@ -29,6 +29,7 @@ CAP = {"max_tokens_per_turn": 20000}
         error(200, "Prompt exceeds max length", code="1261"),
         error(422, "litellm.ContextWindowExceededError: no"),
         error(400, "max_tokens must be at least 1, got 0."),
+        *(error(status, "This model's maximum context length is 4096 tokens") for status in (403, 409, 422)),
     ],
 )
 async def test_a_full_context_in_each_vendors_words(play, refusal):
@@ -43,6 +44,7 @@ async def test_a_full_context_in_each_vendors_words(play, refusal):
         (error(413, "Request too large on tokens per minute (TPM): Limit 6000, Requested 6294"), Kind.MODEL_REQUEST),
         (error(400, "Invalid 'user': string too long. Expected a maximum length of 6000"), Kind.MODEL_REQUEST),
         (error(400, "No." + " " * 600 + "Your request said: prompt is too long"), Kind.MODEL_REQUEST),
+        (error(500, "Context size has been exceeded."), Kind.MODEL_SERVER),
         (error(429, "Too many tokens, please wait before trying again"), Kind.RATE_LIMITED),
     ],
 )

@@ -35,6 +35,7 @@ FUNCTION = {"type": "function_call", "call_id": "c1", "name": "shell", "argument
         *(completion(reason, tool_calls=[call()]) for reason in ("stop", "tool_calls", "end_turn", "eos", None)),
         *(completion(tool_calls=[call()], choice={"native_finish_reason": word}) for word in ("STOP", "completed")),
         [delta(tool_calls=[{"index": 0, **call()}]), "[DONE]"],
+        f"data: {json.dumps(delta('tool_calls', tool_calls=[call()]))}\n\n",  # a stream that is labelled as JSON
         [b": processing\n\n", delta(role="assistant"), delta("tool_calls", tool_calls=[call()])],
     ],
 )

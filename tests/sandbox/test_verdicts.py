@@ -118,6 +118,19 @@ def test_a_patch_that_harms_its_own_tests_keeps_its_verdict(tmp_path, cgroups, p
     assert verdicts(space.run()) == [("wrong_answer", 1, [flag])]
 
 
+def test_a_grading_that_is_resumed_keeps_the_flags_of_the_agents_sandbox(tmp_path, cgroups):
+    sleep, find = sleeper()
+    solution = "head -c 300M /dev/zero | tail -n 1; echo : >patch"
+    row = command_row("a", task={"name": FRESH}, solution=solution, verify=f"{sleep}; false")
+    space = Workspace(tmp_path, [row], {**ORACLE, "name": FRESH, "sandbox": {"sandbox_kwargs": {"memory_gb": 0.1}}})
+    run, first = space.start("--run-id", "r"), find().pop()
+    run.send_signal(signal.SIGINT)
+    assert space.finish(run).outcomes == ["pending"]
+    run = space.start("--run-id", "r")
+    os.kill(find(but=first).pop(), signal.SIGUSR1)
+    assert verdicts(space.finish(run)) == [("wrong_answer", 1, ["out_of_memory"])]
+
+
 def test_an_agent_that_harms_its_own_sandbox_gets_one_attempt(tmp_path, cgroups):
     agents = {
         "kill -9 $$": ["process_killed"],

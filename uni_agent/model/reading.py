@@ -53,7 +53,7 @@ class Reading:
         while (first := await response.content.readany()).isspace():  # OpenRouter's keep-alive before a body
             pass
         try:
-            if response.content_type == "text/event-stream" and not first.lstrip().startswith(b"{"):
+            if _is_stream(response.content_type, first.lstrip()):
                 stream = await self._read_events(response, first)
                 reply, complete = self._dialect.read(stream.body()), stream.complete
             else:
@@ -94,6 +94,13 @@ class Reading:
 
     def __str__(self) -> str:
         return " ".join(self._last[:300].decode(errors="replace").split()) or "it was empty"
+
+
+def _is_stream(content_type: str, start: bytes) -> bool:
+    """Proxies give a stream the content type of a body, and the reverse."""
+    if content_type == "text/event-stream":
+        return not start.startswith(b"{")
+    return start.startswith((b"data:", b"event:", b":"))
 
 
 async def _finish(response: aiohttp.ClientResponse) -> None:

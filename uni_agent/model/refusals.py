@@ -52,7 +52,8 @@ class Refused(Fault):
         self.said = _message(body)
         # Whether the conversation no longer fits. The link also sets this when the request's size shows it.
         self.overflow = says_context_is_full(status, self.said)
-        kind = Kind.CONTENT_FILTER if status == 400 and FILTERED.search(self.said) else http_kind(status)
+        kind = Kind.MODEL_REQUEST if self.overflow else http_kind(status)
+        kind = Kind.CONTENT_FILTER if status == 400 and FILTERED.search(self.said) else kind
         text = " ".join(body.decode(errors="replace").split())
         super().__init__(kind, f"{endpoint} answered HTTP {status}: {text[:500]}")
 
@@ -74,9 +75,9 @@ class Refused(Fault):
 
 
 def says_context_is_full(status: int, message: str) -> bool:
-    """A rate limit may also speak of too many tokens, and a proxy of too many bytes."""
+    """A rate limit may also speak of too many tokens, a proxy of too many bytes, and a 5xx of a shared cache."""
     message = message[:MESSAGE_LENGTH]
-    if http_kind(status) is not Kind.MODEL_REQUEST or RATE.search(message) or NOT_TOKENS.search(message):
+    if not 400 <= status < 500 or status in (408, 429) or RATE.search(message) or NOT_TOKENS.search(message):
         return False
     return bool(CONTEXT_FULL.search(message))
 

@@ -8,7 +8,7 @@ import dataclasses
 import functools
 import time
 import traceback
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 
 import orjson
 
@@ -26,6 +26,7 @@ from uni_agent.service.supervision import AttemptSupervisor
 from uni_agent.tasks import Grade
 from uni_agent.usage import Usage
 
+SANDBOX_FLAGS = ("process_killed", "out_of_memory", "too_many_processes", "out_of_disk")  # of the agent's sandbox
 LIFETIME_MARGIN = 60  # seconds by which a provider's timer may be ahead of ours
 
 
@@ -66,8 +67,9 @@ async def run_attempt(attempt: Attempt, pool: ModelPool, supervisor: AttemptSupe
     return Result(record, fault, work) if item.keep_work else Result(record, fault)
 
 
-def _save_record(recorder: Recorder) -> None:
-    recorder.save(layout.RECORD, orjson.dumps({"format_version": FORMAT_VERSION, **recorder.record.to_json()}))
+def _save_record(recorder: Recorder, more_flags: Sequence[str] = ()) -> None:
+    record = dataclasses.replace(recorder.record, flags=[*recorder.record.flags, *more_flags])
+    recorder.save(layout.RECORD, orjson.dumps({"format_version": FORMAT_VERSION, **record.to_json()}))
 
 
 def _first_record(attempt: Attempt) -> Record:
@@ -108,18 +110,19 @@ class _Stages:
         if saved := self.attempt.item.saved:
             self.task.answer = saved.answer
             self.supervisor.enter("grading")
-            return self._conclude(await self._grade_in_fresh_sandbox(saved.patch))
+            flags = [flag for flag in saved.record.flags if flag in SANDBOX_FLAGS and not saved.record.has_verdict]
+            return self._conclude(await self._grade_in_fresh_sandbox(saved.patch), flags)
         self.supervisor.enter("setup")
         grade: Grade | None = None
         async with self._sandbox(self.config.sandbox, "sandbox_start") as sandbox:
             with self.recorder.timed("setup"):
                 await grading.prepare(sandbox, lambda: self._prepare(sandbox))
             await self._work(sandbox)
-            unexplained_kill = sandbox.killed_commands > 0 and self.record.stop_reason != Stop.WRECKED
+            killed = ["process_killed"] * (sandbox.killed_commands > 0 and self.record.stop_reason != Stop.WRECKED)
             try:
                 patch = await self._take_patch(sandbox)
-                if self.task.graded_by_patch:
-                    _save_record(self.recorder)  # if the run stops from here on, a resume only grades the patch
+                if self.task.graded_by_patch:  # if the run stops from here on, a resume only grades the patch
+                    _save_record(self.recorder, sandbox.provider.limits_reached() or killed)
                 else:
                     grade = await self._grade_in_place(sandbox, patch)
             except Wrecked as wreck:
@@ -128,9 +131,8 @@ class _Stages:
                 if self.record.stop_reason != Stop.WRECKED or fault.policy.halts:
                     raise
                 grade = Grade(resolved=False)  # the agent took the sandbox down with it
-            flags = sandbox.provider.limits_reached() or ["process_killed"] * unexplained_kill
-        grade = grade or await self._grade_in_fresh_sandbox(patch)
-        return self._conclude(grade if grade.resolved else grading.with_flags(grade, *flags))
+            flags = sandbox.provider.limits_reached() or killed
+        return self._conclude(grade or await self._grade_in_fresh_sandbox(patch), flags)
 
     @contextlib.asynccontextmanager
     async def _sandbox(self, spec: SandboxSpec, phase: str) -> AsyncIterator[Sandbox]:
@@ -244,11 +246,11 @@ class _Stages:
     def _flag(self, *flags: str) -> None:
         self.record.flags = list(dict.fromkeys([*self.record.flags, *flags]))
 
-    def _conclude(self, grade: Grade) -> None:
+    def _conclude(self, grade: Grade, flags_if_failing: Sequence[str]) -> None:
         self.recorder.save(layout.TEST_OUTPUT, grade.output)
         if grade.details:
             self.recorder.save(layout.GRADE, orjson.dumps(grade.details))
-        self._flag(*grade.flags)
+        self._flag(*grade.flags, *(() if grade.resolved else flags_if_failing))
         self.record.signs = [*(self.record.signs or ()), *failures.signs_in_grade(grade.details)]
         out_of_time = grade.timed_out or self.record.stop_reason == Stop.RUN_TIMEOUT
         unresolved = Outcome.TIMEOUT if out_of_time else Outcome.WRONG_ANSWER

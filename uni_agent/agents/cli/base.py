@@ -213,6 +213,8 @@ class CliAgent(Agent[Settings]):
         if self._ending:
             return self._ending
         await sandbox.check()
+        if self.transcript.has_called and (limits := sandbox.provider.limits_reached()):
+            raise Wrecked(limits[0], f"{self.program} ended with no result in a sandbox that had reached its own limit")
         provoked = self.transcript.open_calls or self.transcript.mentions_kill
         if process.lost or ((process.status or 0) > SIGNALLED and provoked):
             raise Wrecked("agent_killed", f"a command of the agent's killed {self.program}")

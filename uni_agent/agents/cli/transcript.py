@@ -42,7 +42,7 @@ class Transcript:
         self._main_calls: set[str] = set()  # those that are not a sub-agent's
         self._unseen: list[bytes] = []  # messages that the model has not replied to yet
         self.open_calls: set[str] = set()
-        self.mentions_kill = False
+        self.has_called = self.mentions_kill = False
         self._reply: _Reply | None = None
         self._since = time.monotonic()
 
@@ -64,6 +64,7 @@ class Transcript:
             parsed = {"input": arguments if isinstance(arguments, str) else "[not a usable JSON object]"}
         self._current.calls.append(ToolCall(str(call_id), str(name), parsed))
         self.open_calls.add(str(call_id))
+        self.has_called = True
         self.mentions_kill |= "kill" in str(parsed)
 
     def count(self, prompt_tokens: int | None, completion_tokens: int | None, cached_tokens: int | None = None) -> None:

@@ -10,20 +10,12 @@ from uni_agent.errors import Fault, Kind, Wrecked
 from uni_agent.sandbox import Sandbox
 from uni_agent.sandbox.quoting import quote
 from uni_agent.tasks.harbor.staging import as_root, must
+from uni_agent.tasks.leftovers import PROCESSES
 
 LOGS = "/logs/verifier"
 WATCH = 1.2  # seconds
 LONG_WATCH = 10  # for an agent that left both a reward file and a process
 
-# Prints "id:birth" of each process, less this script and the idle shells and pipes through which commands arrive.
-PROCESSES = """for p in /proc/[0-9]*; do
-  line=; read -r -d '' line <$p/stat; fields=(${line##*) })
-  [[ ${fields[0]:-Z} == Z || $p == /proc/$BASHPID || $p == /proc/$$ ]] && continue
-  words=; while IFS= read -r -d '' word; do words+="$word "; done <$p/cmdline
-  case $words in *uni-agent-ready*|*'--noediting +m -i '|'cat ') [[ -p $p/fd/0 || -S $p/fd/0 ]] && continue; esac
-  echo "${p#/proc/}:${fields[19]}"
-done 2>/dev/null
-"""
 # Root may lack the right to pass over modes, so they are opened first. No link is followed.
 CLEAR = f"""[ -w / ] || chmod u+rwx /
 if [[ -L /logs || ! -d /logs ]]; then rm -f /logs; mkdir /logs; fi; chmod 755 /logs
