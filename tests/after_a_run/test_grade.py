@@ -14,7 +14,8 @@ from uni_agent.batch.predictions import Predictions
 
 IMAGE = "swebench/sweb.eval.x86_64.small"
 GRADE = (*UNI_AGENT, "grade")
-PATCHES = {"right": GOLD.rstrip(), "wrong": GOLD.replace("42", "43"), "breaks": GOLD.replace("42", "0"), "empty": None}
+PLAIN = "--- a/calc.sh\n+++ b/calc.sh\n@@ -1,2 +1,2 @@\n-answer=41\n+answer=42\n # no such line\n"  # it needs fuzz
+PATCHES = {"right": PLAIN.rstrip(), "wrong": GOLD.replace("42", "43"), "breaks": GOLD.replace("42", "0"), "empty": None}
 ENTRIES = [
     {"instance_id": name, "model_patch": patch, "model_name_or_path": "theirs"} for name, patch in PATCHES.items()
 ]
@@ -55,7 +56,7 @@ FORMS = {
 def test_each_form_gives_the_same_patches(tmp_path, form, encoding):
     (path := tmp_path / "predictions").write_bytes(FORMS[form].encode(encoding))
     patches = Predictions(str(path)).patches
-    assert list(patches) == list(PATCHES) and (patches["right"], patches["empty"]) == (GOLD.encode(), b"")
+    assert list(patches) == list(PATCHES) and (patches["right"], patches["empty"]) == (PLAIN.encode(), b"")
 
 
 @pytest.mark.parametrize(

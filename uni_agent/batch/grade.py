@@ -9,18 +9,17 @@ import time
 from collections.abc import AsyncIterator, Iterator
 from typing import Annotated, Any
 
+from uni_agent.agents.prediction import PredictionConfig
 from uni_agent.batch.job import Job, Submit
 from uni_agent.batch.options import RunOptions, StoredPath
 from uni_agent.batch.plan import Plan
 from uni_agent.batch.predictions import Predictions
 from uni_agent.batch.rows import open_rows
 from uni_agent.config import RunEndpoint
-from uni_agent.errors import BadInput, as_fault
 from uni_agent.results import layout
 from uni_agent.results.compare import some
 from uni_agent.results.record import Outcome, Stop
 from uni_agent.results.recorder import Recorder
-from uni_agent.results.saved_work import SavedWork
 from uni_agent.service.events import Finished
 from uni_agent.service.item import Item, Result
 from uni_agent.service.mode import Endpoints
@@ -60,15 +59,13 @@ class GradeJob(Job):
             yield functools.partial(self._grade, service)
 
     async def _grade(self, service: Service, item: Item) -> Result:
-        patch, record = self._predictions.patches[item.config.instance_id], item.new_record(1)
+        if patch := self._predictions.patches[item.config.instance_id]:
+            config = dataclasses.replace(item.config, agent=PredictionConfig(patch=patch))
+            return await service.submit(dataclasses.replace(item, config=config))
+        record = item.new_record(1)
         record.stop_reason = Stop.SUBMITTED.value
-        try:
-            with contextlib.closing(Recorder(item.folder, record)) as recorder:
-                recorder.save(layout.PATCH, patch)
-        except OSError as error:
-            raise BadInput(f"cannot write to {item.folder}: {as_fault(error)}") from None
-        if patch:
-            return await service.submit(dataclasses.replace(item, saved=SavedWork(record, patch)))
+        with contextlib.suppress(OSError), contextlib.closing(Recorder(item.folder, record)) as recorder:
+            recorder.save(layout.PATCH, b"")  # a full disk is the journal's to report
         record.outcome, record.reward, record.flags = Outcome.WRONG_ANSWER, 0.0, ["empty_patch"]
         record.finished_at = time.time()
         service.publish(Finished(record, None, **item.identity))
