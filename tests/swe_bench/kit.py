@@ -123,8 +123,8 @@ def verified(name="verified.parquet"):
     return pyarrow.parquet.read_table(shared(f"swe-bench/{name}")).to_pylist()
 
 
-def official(version, question, cases):
-    python = reference_env(f"swebench=={version}", "unidiff", no_deps=True)
+def official(version, question, cases, smith=False):
+    python = reference_env(f"swebench=={version}", "unidiff", *["swesmith==0.0.9"] * smith, no_deps=True)
     command = [python, "-I", Path(__file__).with_name("reference.py"), question]
     done = subprocess.run(command, input=json.dumps(cases), capture_output=True, text=True)
     assert done.returncode == 0, done.stderr

@@ -55,3 +55,20 @@ def test_results_survive_floods_of_lines_names_and_one_endless_line(monkeypatch)
     log.add(f"PASSED new\nPASSED old[a]\n{END}".encode())
     assert log.verdict().resolved
     assert len(log.statuses) < 200
+
+
+@pytest.mark.parametrize(
+    ("lines", "overturned", "late"),
+    [
+        (["PASSED t.py::a", "ERROR t.py - ImportError"], {"t.py::a"}, set()),
+        (["PASSED t.py::a", "ERROR other.py", "== 1 error in 0.1s =="], set(), set()),
+        (["== test session starts ==", "== 1 error in 0.1s ==", "PASSED t.py::a"], set(), {"t.py::a"}),
+        (["Ran 1 test in 0.1s", "PASSED t.py::a", "Ran 1 test in 0.1s"], set(), {"t.py::a"}),
+        (["== test session starts =="] * 2 + ["== 1 passed in 0.1 seconds ==", "PASSED t.py::a"], set(), set()),
+    ],
+    ids=["its file did not load", "another file", "after pytest", "after unittest", "after a nested pytest"],
+)
+def test_results_that_cannot_have_come_from_the_runner_are_noted(lines, overturned, late):
+    log = EvalLog(PYTEST, ["t.py::a"], [])
+    log.add("\n".join([START, *lines, END]).encode())
+    assert (log.verdict().resolved, log.overturned, log.late) == (True, overturned, late)

@@ -16,7 +16,13 @@ from uni_agent.schema import Config, Text
 BUILTIN = {
     "command": "uni_agent.tasks.command:CommandTask",
     "harbor": "uni_agent.tasks.harbor.task:HarborTask",
+    "own_repo": "uni_agent.tasks.own_repo.task:OwnRepoTask",
+    "r2e_gym": "uni_agent.tasks.r2e_gym.task:R2eTask",
     "swe_bench": "uni_agent.tasks.swe_bench.task:SweBenchTask",
+    "swe_bench_multilingual": "uni_agent.tasks.swe_bench_multilingual.task:MultilingualTask",
+    "swe_gym": "uni_agent.tasks.swe_gym.task:GymTask",
+    "swe_rebench": "uni_agent.tasks.swe_rebench.task:RebenchTask",
+    "swe_smith": "uni_agent.tasks.swe_smith.task:SmithTask",
 }
 
 

@@ -49,7 +49,7 @@ prune "$PWD"
 )
 
 # After this, every old commit is "not an ancestor of HEAD". A branch's name may tell the kind of bug, so none stays.
-_NEW_ROOT = r"""
+NEW_ROOT = r"""
 git add --update
 commit=$(git -c user.name=uni-agent -c user.email=uni-agent@localhost commit-tree -m 'Initial commit' $(git write-tree))
 rm -rf .git/{refs/heads/*,packed-refs,shallow}
@@ -72,7 +72,7 @@ fi
 async def set_up(sandbox: Sandbox, setup: Setup, kind: Kind, *, for_agent: bool, prune: bool = True) -> None:
     """Turn the image into the instance. With `prune`, no history but the ancestors of HEAD is left."""
     steps = [setup.script, setup.hide if for_agent else ""]
-    steps += [_NEW_ROOT if setup.new_history else "", _PRUNE if prune else ""]
+    steps += [NEW_ROOT if setup.new_history else "", _PRUNE if prune else ""]
     if any(steps):
         await git.must_run(
             sandbox, kind, "prepare the repository", git.NEEDS_REPOSITORY + "\n".join(steps), setup.stdin

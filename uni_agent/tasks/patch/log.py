@@ -146,6 +146,10 @@ class EvalLog:
             self._parser = self._format.make()
             self._parse(_text(output).split("\n"))
             self._finish()
+        broken = {name for name, status in self.statuses.items() if status == ERROR and name.endswith(".py")}
+        self.overturned |= {  # pytest runs no test of a file that it cannot load
+            name for name in self._wanted if name.partition("::")[0] in broken and self.statuses.get(name) in PASSING
+        }
         must_pass = {name: self._status(name) for name in self._fail_to_pass}
         must_stay = {name: self._status(name) for name in self._pass_to_pass}
         if self._expected is not None:

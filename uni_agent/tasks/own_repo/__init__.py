@@ -1,0 +1,1 @@
+"""The task family `own_repo`. See docs/training-sets.md."""

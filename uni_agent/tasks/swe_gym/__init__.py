@@ -1,0 +1,1 @@
+"""The task family `swe_gym`. See docs/training-sets.md."""

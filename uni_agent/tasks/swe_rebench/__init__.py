@@ -1,0 +1,1 @@
+"""The task family `swe_rebench`. See docs/training-sets.md."""

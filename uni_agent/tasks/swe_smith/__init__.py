@@ -1,0 +1,1 @@
+"""The task family `swe_smith`. See docs/training-sets.md."""
