@@ -9,7 +9,7 @@ import pytest
 
 from tests.harbor.kit import OFFLINE, SAMPLES, preprocess, resolve, row_of, task_of, write_task
 from uni_agent.errors import BadInput
-from uni_agent.tasks.harbor import archive
+from uni_agent.tasks.harbor import archive, metadata
 from uni_agent.tasks.harbor.dockerfile import read_startup
 from uni_agent.tasks.harbor.metadata import Startup
 
@@ -70,17 +70,22 @@ INVALID = [
     ({"task.toml": "environment.workdir = 'app'"}, "task.toml: environment.workdir: must be an absolute"),
     ({"task.toml": "environment.network_mode = 'off'"}, "task.toml: environment.network_mode"),
     ({"task.toml": "environment.env = {'a b' = 'c'}"}, "task.toml: environment.env: 'a b' is not a variable"),
+    ({"task.toml": "artifacts = ['/a/../b']"}, "task.toml: artifacts"),
+    ({"task.toml": "verifier = {environment_mode = 'shared', environment = {}}"}, "task.toml: verifier: environment_"),
     ({"tests/test.sh": "#!/bin/bash\r\ntrue\r\n"}, "tests/test.sh would not run"),
     ({"environment/dockerfile": "FROM base"}, "environment/dockerfile would not be built"),
 ]
 
 
-def test_every_invalid_folder_is_named_with_what_is_wrong(tmp_path, capsys):
-    write_task(tmp_path / "tasks/good")
+def test_every_invalid_folder_is_skipped_named_and_counted(tmp_path, capsys):
+    write_task(tmp_path / "tasks/good", files={"environment/docker-compose.yml": "the task's data"})
+    (tmp_path / "tasks/no\ntask").mkdir()
     for number, (files, _) in enumerate(INVALID):
         write_task(tmp_path / f"tasks/{number}", files=files)
-    assert preprocess(tmp_path / "tasks", tmp_path, "--skip-unsupported") == (2, None)
-    said = capsys.readouterr().err
+    status, (row,) = preprocess(tmp_path / "tasks", tmp_path)
+    assert (status, list(archive.unpack(task_of(row)["metadata"]["files"]))) == (0, ["docker-compose.yml"])
+    said = capsys.readouterr().out
+    assert f"Skipped {len(INVALID) + 1} of {len(INVALID) + 2} folders" in said
     for number, (_, message) in enumerate(INVALID):
         assert f"tasks/{number}: {message}" in said
 
@@ -95,8 +100,9 @@ UNSUPPORTED = [
     ({"task.toml": "environment.skills_dir = '/skills'"}, "skills"),
     ({"task.toml": "environment.network_mode = 'allowlist'"}, "a network allowlist"),
     ({"task.toml": "agent.network_mode = 'no-network'"}, "a network that differs"),
-    ({"task.toml": "[verifier.environment]"}, "a separate verifier"),
-    ({"task.toml": "[[verifier.collect]]\ncommand = 'true'"}, "collect hooks"),
+    ({"task.toml": "[verifier.environment]\ngpus = 1"}, "GPUs"),
+    ({"task.toml": "[verifier.environment]", "tests/docker-compose.yaml": ""}, "compose files (tests/"),
+    ({"task.toml": "[[verifier.collect]]\ncommand = 'true'\nservice = 'db'"}, "other services"),
     ({"trajectory.json": "{}"}, "an earlier conversation"),
     ({"tests/.harborignore": "*.log"}, "ignore files"),
     ({"environment/Dockerfile": "FROM base\nUSER $NB_UID"}, "a USER that the base image names"),
@@ -174,6 +180,7 @@ FILE, LINK = tarfile.REGTYPE, tarfile.SYMTYPE
         ({"build": packed(("a", LINK), ("a/b", FILE))}, "out of place"),
         ({"build": packed(("Dockerfile", LINK))}, "holds a link"),
         ({"files": packed(("a", tarfile.LNKTYPE))}, "not a file, a folder or a link"),
+        ({"tests": None}, "has no tests"),
         ({"settings": "{"}, "metadata.settings"),
         ({"format_version": 2}, "metadata.format_version"),
     ],
@@ -183,6 +190,13 @@ def test_a_damaged_row_is_refused_before_the_run(tmp_path, change, message):
     task_of(row)["metadata"] |= change
     with pytest.raises(BadInput, match=message):
         resolve(row, "docker")
+
+
+def test_an_archive_is_unpacked_once_however_often_its_row_is_read(tmp_path, monkeypatch):
+    row, unpacked = row_of(write_task(tmp_path, files={"tests/unique": str(tmp_path), "solution/solve.sh": None})), []
+    monkeypatch.setattr(metadata, "unpack", lambda text: unpacked.append(text) or archive.unpack(text))
+    assert resolve(row) == resolve(row)
+    assert len(unpacked) == 1
 
 
 def test_templates_see_the_instruction_and_no_answer(tmp_path):

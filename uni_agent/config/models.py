@@ -71,7 +71,9 @@ class RolloutConfig:
         return repo if isinstance(repo, str) else None
 
     def make_task(self) -> Task[Any]:
-        return load_task(self.task_name)(self.metadata, self.options)
+        task = load_task(self.task_name)(self.metadata, self.options)
+        task.grading_sandbox = self.grading_sandbox
+        return task
 
     def make_agent(self) -> Agent[Any]:
         return load_agent(self.agent.name)(self.agent)

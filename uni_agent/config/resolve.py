@@ -181,7 +181,13 @@ class Resolver:
             provider.validate(spec)
         default = provider.grading_network and not task.options.network_if_needed
         network = default if sandbox.grading_network is None else sandbox.grading_network
-        return spec, dataclasses.replace(base, network=network, lifetime=entry.eval_timeout + OVERHEAD)
+        grading = dataclasses.replace(base, network=network, lifetime=entry.eval_timeout + OVERHEAD)
+        with _at("sandbox"):
+            if (own := task.grading_sandbox_spec(grading)) is not grading:
+                if own.image and own.image != base.image and sandbox.image_map:
+                    own = dataclasses.replace(own, image=map_image(own.image, sandbox.image_map))
+                provider.validate(own)
+        return spec, own
 
     def _endpoint_of(self, agent: Agent[Any]) -> Endpoint | None:
         model: ModelConfig = agent.config.model

@@ -66,6 +66,7 @@ class Task(ABC, Generic[Metadata]):
     # If true, strict grading starts with no network, and the task itself finds the instances that need one.
     limits_grading_network: ClassVar[bool] = False
     answer_fields: ClassVar[frozenset[str]] = frozenset()  # metadata that a prompt may not show, beyond the usual
+    grading_sandbox: SandboxSpec | None = None  # what `grading_sandbox_spec` gave, for a task that starts one itself
 
     def __init__(self, metadata: Metadata, options: TaskOptions) -> None:
         self.metadata = metadata
@@ -74,6 +75,10 @@ class Task(ABC, Generic[Metadata]):
 
     def sandbox_spec(self, spec: SandboxSpec) -> SandboxSpec:
         """The sandbox that this task needs, given the configured one. Raise BadInput if that cannot serve."""
+        return spec
+
+    def grading_sandbox_spec(self, spec: SandboxSpec) -> SandboxSpec:
+        """The fresh sandbox in which the work is graded, given one with the image of `sandbox_spec`."""
         return spec
 
     def has_solution(self) -> bool:

@@ -14,12 +14,12 @@ _VARIABLE = re.compile(r"\$(?:(\w+)|\{(\w+)(?::-([^}]*))?\})")
 _LONGEST_VALUE = 8192  # each ENV line could double a value
 
 
-def read_startup(dockerfile: str) -> Startup:
+def read_startup(dockerfile: str, name: str = "environment/Dockerfile") -> Startup:
     """The settings of the last build stage. A variable that only a base image sets is left as it is written."""
     try:
         return _last_stage(dockerfile)
     except (ValueError, RecursionError) as error:
-        raise BadInput(f"environment/Dockerfile is not valid: {error}. Check it with `docker build`.") from None
+        raise BadInput(f"{name} is not valid: {error}. Check it with `docker build`.") from None
 
 
 def _last_stage(dockerfile: str) -> Startup:

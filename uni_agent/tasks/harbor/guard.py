@@ -76,16 +76,22 @@ class Guard:
             if await self._touched(decoys, LONG_WATCH if self.found_reward else WATCH, before_tests=True):
                 raise _tampering("read or changed the tests, or changed the reward")
             if not self._can_lock and not await needs_processes():
-                await self._stop_processes()
+                await self.stop_processes()
         restore = f'shopt -s dotglob nullglob; for p in {self._image_tests}/*; do cp -a "$p" /tests; done'
         await self._clear(restore, running)
+
+    async def before_separate_tests(self) -> None:
+        """In a sandbox that the agent never had, only the folder for the reward is cleared."""
+        script = f"rm -rf {LOGS}; mkdir -m 777 {LOGS}\nset +e\n{PROCESSES}true"
+        self._before = set((await must(self._sandbox, Kind.GRADING_FAILED, f"clear {LOGS}", script)).split())
 
     async def after_tests(self) -> None:
         """Call with the reward already read, since this removes it."""
         if await self._look() and await self._touched(["test.sh"], WATCH, before_tests=False):
             raise _tampering("wrote a reward")
 
-    async def _stop_processes(self) -> None:
+    async def stop_processes(self) -> None:
+        """Stop every process that has started since the agent did."""
         self.stopped_processes = True
         for command in ("kill -TERM {}; sleep 1", *["kill -KILL {}"] * 5):  # one may fork meanwhile
             if not (found := await self._look()):

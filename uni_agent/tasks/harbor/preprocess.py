@@ -21,16 +21,17 @@ MAX_TOTAL = 1 << 30  # of all rows' packed files: they are written from memory, 
 
 
 def read_rows(args: argparse.Namespace) -> list[dict[str, Any]]:
-    """Every folder is looked at, so that one message names all that are wrong."""
+    """A folder that is not a valid task is skipped. One that is not supported is skipped only on request."""
     root, total = Path(os.path.abspath(os.path.expanduser(args.tasks_dir))), 0
     rows, invalid, unsupported, unused = [], [], [], defaultdict[str, list[str]](list)
     for folder in preprocessing.with_progress(_folders(root)):
         try:
+            _check_name(folder)
             row, keys = convert(folder, f"harbor/{root.name}", args.timeout_multiplier)
         except Unsupported as features:
             unsupported.append(f"{folder}: not supported: {features}")
         except BadInput as problem:
-            invalid.append(f"{folder}: {problem}")
+            invalid.append(f"{folder}: {problem}" if folder.name.isprintable() else str(problem))
         except OSError as error:
             invalid.append(f"{folder}: cannot read {error.filename}: {error.strerror}.")
         else:
@@ -42,11 +43,15 @@ def read_rows(args: argparse.Namespace) -> list[dict[str, Any]]:
             raise BadInput(f"the tasks of {root} pack to more than {MAX_TOTAL >> 30} GiB. Split the folder.")
         if len(rows) == args.max_instances:
             break
-    _refuse(invalid, [] if args.skip_unsupported else unsupported)
-    for line in unsupported:
-        print(f"Skipped {line}")
+    if unsupported and not args.skip_unsupported:
+        _refuse(invalid + unsupported, "Add --skip-unsupported to leave out the tasks that are not supported.")
     if not rows:
-        raise BadInput(f"{root} has no task that is supported.")
+        _refuse(invalid + unsupported, f"{root} has no valid task that is supported.")
+    for line in invalid + unsupported:
+        print(f"Skipped {line}")
+    if skipped := len(invalid + unsupported):
+        reasons = f"{len(invalid)} not valid, {len(unsupported)} not supported"
+        print(f"Skipped {skipped} of {skipped + len(rows)} folders: {reasons}")
     for key, names in unused.items():
         more = f" and {len(names) - 3} more" * (len(names) > 3)
         print(f"warning: {key} has no effect here (task.toml of {', '.join(names[:3])}{more})", file=sys.stderr)
@@ -63,18 +68,18 @@ def _folders(root: Path) -> list[Path]:
         raise BadInput(f"--tasks-dir {root}: {error.strerror}. Give a folder of task folders.") from None
     if not folders:
         raise BadInput(f"--tasks-dir {root} holds no task folders. Check the path.")
-    for folder in (root, *folders):
-        if not folder.name.isprintable():
-            raise BadInput(f"the name {str(folder)!a} is not printable UTF-8 text. Rename the folder.")
+    _check_name(root)
     return folders
 
 
-def _refuse(invalid: list[str], unsupported: list[str]) -> None:
-    lines = [f"  {line}" for line in (*invalid, *unsupported)]
-    lines += ["Mend the folders that are not valid tasks, or move them away."] if invalid else []
-    lines += ["Add --skip-unsupported to leave out the tasks that are not supported."] if unsupported else []
-    if lines:
-        raise BadInput("\n".join(["nothing was written, because of these folders:", *lines]))
+def _check_name(folder: Path) -> None:
+    if not folder.name.isprintable():
+        raise BadInput(f"the name {str(folder)!a} is not printable UTF-8 text. Rename the folder.")
+
+
+def _refuse(problems: list[str], advice: str) -> None:
+    lines = [f"  {line}" for line in problems]
+    raise BadInput("\n".join(["nothing was written, because of these folders:", *lines, advice]))
 
 
 def _factor(text: str) -> float:

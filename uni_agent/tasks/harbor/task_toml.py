@@ -11,7 +11,7 @@ from pydantic import BeforeValidator, ConfigDict, Field, model_validator
 
 from uni_agent.errors import BadInput
 from uni_agent.schema import Amount, Config, Count, EnvVars, Seconds, parse
-from uni_agent.tasks.harbor.metadata import Healthcheck, User, Workdir
+from uni_agent.tasks.harbor.metadata import Artifact, CollectHook, Healthcheck, User, Workdir
 
 Network = Literal["public", "no-network", "allowlist"]
 
@@ -37,14 +37,6 @@ class Phase(Table):
 
 class AgentTable(Phase):
     timeout_sec: Seconds | None = None
-
-
-class VerifierTable(Phase):
-    timeout_sec: Seconds = 600
-    env: EnvVars = {}
-    environment_mode: Literal["shared", "separate"] | None = None
-    environment: dict[str, Any] | None = None
-    collect: list[Any] = []
 
 
 class SolutionTable(Table):
@@ -76,6 +68,33 @@ class EnvironmentTable(Table):
         return self
 
 
+class ArtifactTable(Artifact, Table):
+    service: str | None = None
+    destination: str | None = None  # only where Harbor saves it on the host
+
+
+class CollectTable(CollectHook, Table):
+    service: str = "main"
+
+
+class VerifierTable(Phase):
+    timeout_sec: Seconds = 600
+    env: EnvVars = {}
+    environment_mode: Literal["shared", "separate"] | None = None
+    environment: EnvironmentTable | None = None
+    collect: list[CollectTable] = []
+
+    @model_validator(mode="after")
+    def _one_mode(self) -> VerifierTable:
+        if self.environment_mode == "shared" and self.environment:
+            raise ValueError("environment_mode is 'shared', but there is a [verifier.environment]. Remove one.")
+        return self
+
+
+def _artifact_table(entry: Any) -> Any:
+    return {"source": entry} if isinstance(entry, str) else entry
+
+
 class TaskToml(Table):
     schema_version: Any = None
     version: Any = None
@@ -87,35 +106,44 @@ class TaskToml(Table):
     solution: SolutionTable = SolutionTable()
     environment: EnvironmentTable = EnvironmentTable()
     steps: list[Any] = []
+    artifacts: list[Annotated[ArtifactTable, BeforeValidator(_artifact_table)]] = []
+
+    @property
+    def separate_environment(self) -> EnvironmentTable | None:
+        """The verifier's own environment. None means that the tests share the agent's sandbox."""
+        return self.verifier.environment or (self.environment if self.verifier.environment_mode == "separate" else None)
 
     def network(self, phase: Phase) -> Network:
-        older: Network = "public" if self.environment.allow_internet else "no-network"
-        return phase.network_mode or self.environment.network_mode or older
+        place = (phase is self.verifier and self.separate_environment) or self.environment
+        return phase.network_mode or place.network_mode or ("public" if place.allow_internet else "no-network")
 
     def unsupported(self) -> list[str]:
-        place, verifier = self.environment, self.verifier
+        own, verifier = self.environment, self.verifier
+        places = own, self.separate_environment or own
         networks = {self.network(self.agent), self.network(verifier)}
-        hosts = place.allowed_hosts or self.agent.allowed_hosts or verifier.allowed_hosts
-        separate = verifier.environment_mode == "separate" or verifier.environment is not None
+        hosts = any(table.allowed_hosts for table in (*places, self.agent, verifier))
+        differs = networks == {"public", "no-network"} and not self.separate_environment
+        services = {entry.service for entry in self.artifacts} | {hook.service for hook in verifier.collect}
         features = {
             "multi-step tasks ([[steps]])": self.steps,
-            "GPUs (environment.gpus)": place.gpus,
-            "TPUs (environment.tpu)": place.tpu is not None,
-            "Windows (environment.os)": place.os == "windows",
-            "MCP servers (environment.mcp_servers)": place.mcp_servers,
-            "skills (environment.skills_dir)": place.skills_dir,
+            "GPUs (environment.gpus)": any(place.gpus for place in places),
+            "TPUs (environment.tpu)": any(place.tpu is not None for place in places),
+            "Windows (environment.os)": any(place.os == "windows" for place in places),
+            "MCP servers (environment.mcp_servers)": own.mcp_servers,
+            "skills (environment.skills_dir)": own.skills_dir,
             "a network allowlist (network_mode, allowed_hosts)": "allowlist" in networks or hosts,
-            "a network that differs between agent and verifier (network_mode)": networks == {"public", "no-network"},
-            "a separate verifier environment (verifier.environment_mode)": separate,
-            "collect hooks (verifier.collect)": verifier.collect,
+            "a network that differs between agent and verifier (network_mode)": differs,
+            "other services than main (artifacts, verifier.collect)": services - {None, "main"},
         }
         return [name for name, used in features.items() if used]
 
     def unused_keys(self) -> Iterator[str]:
-        for name, table in [("", self), *self]:
+        for name, table in [("", self), *self, ("verifier.environment", self.verifier.environment)]:
             if isinstance(table, Table):
                 keys = (key for key, value in (table.model_extra or {}).items() if value not in ([], {}))
                 yield from (f"{name}.{key}".lstrip(".") for key in keys)
+        if self.artifacts and not self.separate_environment:
+            yield "artifacts"
 
 
 def read(text: str) -> TaskToml:
