@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from tests.support.podman import docker, docker_with_django  # noqa: F401
+from tests.support.podman import docker, docker_with_cgroups, docker_with_django  # noqa: F401
 
 CLOUD_SETTINGS = ("MODAL_", "VEFAAS_", "VOLCE", "SANDBOX_")
 

@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 
-from tests.sandbox.test_limits import GREEDY
+from tests.sandbox.test_limits import FILL_PROCESSES, GREEDY, limits_reached
 from tests.support.podman import DEBIAN
 from uni_agent.errors import BadInput, Fault, Kind, Wrecked
 from uni_agent.sandbox import KITS, Sandbox, SandboxSpec
@@ -187,3 +187,22 @@ async def test_default_limits_are_asked_for_unless_run_args_sets_them(docker, tm
     default, overridden = calls("run")
     assert "--memory=" in default and "--pids-limit=" in default
     assert "--memory" not in overridden and overridden.count("--pids-limit=") == 1
+
+
+async def test_an_engines_cgroups_enforce_the_limits_and_tell_whose_they_were(docker_with_cgroups):
+    for name in ("many small ones", "processes"):
+        limits, flag, command = GREEDY[name]
+        async with Sandbox(spec(options=limits)) as sandbox:
+            assert "the engine's cgroups" in sandbox.provider.describe_limits()
+            await sandbox.exec(command)
+            assert await limits_reached(sandbox) == [flag]
+
+
+async def test_a_container_that_can_start_no_process_is_wrecked(docker_with_cgroups):
+    async with Sandbox(spec(options={"pids": 30})) as sandbox:
+        with pytest.raises(Wrecked):
+            await sandbox.exec(f'python3 -c "{FILL_PROCESSES}" &')
+            async with asyncio.timeout(300):
+                while True:
+                    await sandbox.exec("sleep 0.1")
+        assert sandbox.provider.limits_reached() == ["too_many_processes"]

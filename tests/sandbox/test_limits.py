@@ -13,6 +13,7 @@ import pytest
 from tests.support.runs import processes_naming, wait_for
 from uni_agent.errors import Fault, Kind, Wrecked
 from uni_agent.sandbox import ProviderConfig, Sandbox, SandboxSpec
+from uni_agent.sandbox.providers import watchdog
 from uni_agent.sandbox.providers.cgroups import Counters
 from uni_agent.sandbox.providers.host import GB, MB, Level, Resource, limits_of
 from uni_agent.sandbox.shell import Shell
@@ -86,13 +87,11 @@ async def test_a_sandbox_far_over_its_disk_limit_is_ended_in_mid_command():
 @pytest.mark.slow
 async def test_a_sandbox_that_can_start_no_process_is_wrecked(cgroups):
     async with Sandbox(spec(pids=20)) as sandbox:
+        await sandbox.exec(f'python3 -c "{FILL_PROCESSES}" &')
+        await limits_reached(sandbox)
         with pytest.raises(Wrecked) as wreck:
-            await sandbox.exec(f'python3 -c "{FILL_PROCESSES}" &')
-            async with asyncio.timeout(120):
-                while True:
-                    await sandbox.exec("sleep 0.1")
-    assert wreck.value.flag in ("too_many_processes", "sandbox_wrecked")
-    assert sandbox.provider.limits_reached() == ["too_many_processes"]
+            await sandbox.exec("true")
+    assert wreck.value.flag == "too_many_processes"
 
 
 def cgroup_of(sandbox, controller):
@@ -182,3 +181,11 @@ def test_cgroups_v2_say_whose_memory_ran_out(ooms, is_own):
     events = f"low 0\nhigh 0\nmax 9\noom {ooms}\noom_kill 1\noom_group_kill 0\n"
     counters = Counters.parse({"memory.events": events, "memory.max": "max\n", "pids.events": "max 0\n"})
     assert counters == Counters(oom_kills=1, reached_memory_limit=is_own)
+
+
+@pytest.mark.slow
+async def test_a_fast_writer_is_measured_because_the_disk_loses_space(monkeypatch):
+    monkeypatch.setattr(watchdog, "ROUTINE_AFTER", 999)
+    async with Sandbox(spec(disk_gb=0.01)) as sandbox:
+        with pytest.raises(Wrecked, match="out of disk"):
+            await sandbox.exec("for n in {1..25}; do head -c 4M /dev/zero >$n; sleep 0.1; done; sleep 999", timeout=120)

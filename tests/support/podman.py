@@ -22,6 +22,7 @@ from pathlib import Path
 import pytest
 
 from tests.support.parts import CACHE, cached, fetch, missing, program, swe_images
+from uni_agent.sandbox.providers.cgroups import own_cgroups
 
 DEBIAN = "uni-agent-test/debian"  # bookworm with bash, python3, git, curl and procps; starts in /testbed
 DJANGO_ID = "django__django-16595"
@@ -29,7 +30,7 @@ DJANGO = "swebench/sweb.eval.x86_64.django_1776_django-16595"
 
 CONTAINERS_CONF = """
 [containers]
-cgroups = "disabled"
+cgroups = "{cgroups}"
 netns = "none"
 default_ulimits = ["nofile=20000:20000", "nproc=4096:4096"]
 [engine]
@@ -56,6 +57,12 @@ umount /sys/fs/cgroup/unified; mount -t tmpfs tmpfs /dev/shm; mount -t tmpfs tmp
 podman system service --time 0 "unix://$0" </dev/null &
 read -r _
 """
+# Shows the engine the cgroups (v1) that it starts in as the roots of the only hierarchies, so it can touch no others.
+CONTROLLERS = ("memory", "pids", "cpu", "cpuset", "devices", "freezer")
+OWN_CGROUPS = f"""set -e; umount -l /sys/fs/cgroup; mount -t tmpfs tmpfs /sys/fs/cgroup
+for name in {" ".join(CONTROLLERS)}; do
+  mkdir /sys/fs/cgroup/$name; mount -t cgroup -o $name cgroup /sys/fs/cgroup/$name
+done; set +e"""
 
 
 def debian_tar():
@@ -75,8 +82,8 @@ def django_instance():
     return next(row for row in rows if row["instance_id"] == DJANGO_ID)
 
 
-def _configure(folder, store, shared=()):
-    (folder / "containers.conf").write_text(CONTAINERS_CONF.format(folder=folder))
+def _configure(folder, store, shared=(), cgroups="disabled"):
+    (folder / "containers.conf").write_text(CONTAINERS_CONF.format(folder=folder, cgroups=cgroups))
     shared = json.dumps([str(path) for path in shared])
     (folder / "storage.conf").write_text(STORAGE_CONF.format(folder=folder, store=store, shared=shared))
     (folder / "registries.conf").write_text('[[registry]]\nlocation = "127.0.0.1:5000"\ninsecure = true\n')
@@ -114,18 +121,22 @@ def django_store():
 class Podman:
     """One engine. `env` points the `docker` client at it, and `enter` runs a command in its namespaces."""
 
-    def __init__(self, stores):
+    def __init__(self, stores, cgroups=()):
+        """With the folders of `cgroups`, which it starts in, it enforces limits."""
         self.folder = Path(tempfile.mkdtemp(prefix="podman-", dir=CACHE))
         self.socket = Path(tempfile.mkdtemp(prefix="podman-")) / "sock"
-        self.settings = _configure(self.folder, self.folder / "store", stores)
+        self.settings = _configure(self.folder, self.folder / "store", stores, "enabled" if cgroups else "disabled")
         self.env = {"DOCKER_HOST": f"unix://{self.socket}", "DOCKER_CONFIG": f"{self.folder}/client"}
         self.env["DOCKER_BUILDKIT"] = "0"  # podman has no BuildKit
         (self.folder / "client").mkdir()
         (self.folder / "client/config.json").write_text("{}")
         unshare = ["unshare", "--mount", "--net", "--pid", "--fork", "--mount-proc", "--kill-child"]
+        if cgroups:
+            join = "".join(f"echo 0 >{folder}/tasks; " for folder in cgroups)
+            unshare = ["sh", "-ec", join + 'exec "$@"', "sh", *unshare, "--cgroup"]
         with open(self.folder / "log", "w") as log:
             self._service = subprocess.Popen(
-                [*unshare, "bash", "-c", SERVICE, self.socket],
+                [*unshare, "bash", "-c", OWN_CGROUPS * bool(cgroups) + SERVICE, self.socket],
                 env={**os.environ, **self.settings}, stdin=subprocess.PIPE, stdout=log, stderr=log,
                 start_new_session=True,
             )  # fmt: skip
@@ -178,6 +189,26 @@ def _point_at(engine, monkeypatch):
 def docker(monkeypatch):
     """The engine with DEBIAN, and the environment pointed at it."""
     return _point_at(podman(), monkeypatch)
+
+
+@pytest.fixture
+def docker_with_cgroups(monkeypatch):
+    """An engine of its own that enforces limits, in new cgroups below this process's."""
+    podman()  # which checks what an engine needs
+    own = own_cgroups()
+    if not all(name in own and os.access(own[name][0], os.W_OK) for name in CONTROLLERS):
+        pytest.skip("this engine is set up for cgroups v1")
+    folders = [Path(tempfile.mkdtemp(prefix="podman-", dir=own[name][0])) for name in CONTROLLERS]
+    try:
+        cpuset = folders[CONTROLLERS.index("cpuset")]
+        for name in ("cpuset.cpus", "cpuset.mems"):  # a new one has none, and takes no process until it does
+            (cpuset / name).write_text((cpuset.parent / name).read_text())
+        with contextlib.closing(Podman([debian_store()], folders)) as engine:
+            yield _point_at(engine, monkeypatch)
+    finally:
+        for folder in folders:
+            for path, _, _ in os.walk(folder, topdown=False):
+                os.rmdir(path)
 
 
 @pytest.fixture

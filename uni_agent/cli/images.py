@@ -23,8 +23,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def main(args: argparse.Namespace) -> int:
     import asyncio
-    import logging
 
+    from uni_agent.cli.progress import log_to_terminal
     from uni_agent.cli.text import show
     from uni_agent.sandbox.image_map import check_reference
     from uni_agent.sandbox.providers.local import pull
@@ -40,8 +40,8 @@ def main(args: argparse.Namespace) -> int:
         check_reference(image)
     if wanted:
         pull.require_tools()
-    logging.basicConfig(format="%(message)s", level=logging.INFO)  # the progress of each pull
-    failed = asyncio.run(_pull_all(wanted, args.jobs, not args.no_tls_verify))
+    with log_to_terminal():  # the progress of each pull
+        failed = asyncio.run(_pull_all(wanted, args.jobs, not args.no_tls_verify))
     counts = f"{len(wanted) - failed} pulled, {len(images) - len(wanted)} already there, {failed} failed"
     show([f"{counts}: {images_folder()}"])
     return int(failed > 0)

@@ -112,6 +112,8 @@ class Sandbox:
             await self.close_channel(channel)
             await asyncio.sleep(backoff(failures, first=0.15))
             await self.provider.check()
+            if self._has_run_bash and "too_many_processes" in self.provider.limits_reached():  # bash has retried
+                raise Wrecked("too_many_processes", "the sandbox is at its limit of processes (sandbox_kwargs.pids)")
         if not self._has_run_bash:  # so no agent or patch can be the cause
             raise Fault(Kind.SANDBOX_START, "bash does not start in the new sandbox")
         raise Wrecked("sandbox_wrecked", f"bash does not start in the sandbox{f' as user {user}' if user else ''}")

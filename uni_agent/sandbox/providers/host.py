@@ -11,7 +11,7 @@ from enum import Enum
 from pathlib import Path
 
 from uni_agent.sandbox.provider import ProviderConfig
-from uni_agent.sandbox.providers.cgroups import UNIFIED, field, own_cgroups, read_number
+from uni_agent.sandbox.providers.cgroups import UNIFIED, field, own_cgroups, read_number, read_small
 
 MB, GB = 1 << 20, 1 << 30
 BYTES_PER_FILE = 4096  # a file counts as at least this much disk, since a file system can also run out of inodes
@@ -61,8 +61,8 @@ Levels = Mapping[Resource, Level]
 
 def read_levels(folder: Path) -> Levels:
     """The levels of this machine, or of the cgroup that this process runs in, and of the disk that holds `folder`."""
-    meminfo = Path("/proc/meminfo").read_text()
-    tasks = int(Path("/proc/loadavg").read_text().split()[3].partition("/")[2])
+    meminfo = read_small("/proc/meminfo")
+    tasks = int(read_small("/proc/loadavg").split()[3].partition("/")[2])
     levels = [
         Level(Resource.MEMORY, field(meminfo, "MemAvailable") << 10, field(meminfo, "MemTotal") << 10),
         Level(Resource.PROCESSES, _max_tasks() - tasks, _max_tasks()),
@@ -83,7 +83,8 @@ def _disk_levels(folder: Path) -> list[Level]:
         disk = os.statvfs(folder)
         blocks = Level(Resource.DISK, disk.f_bavail * disk.f_frsize, disk.f_blocks * disk.f_frsize)
         inodes = Level(Resource.DISK, disk.f_favail * BYTES_PER_FILE, disk.f_files * BYTES_PER_FILE)
-        return [level for level in (blocks, inodes) if level.total]
+        # Inodes count only when they are low. Otherwise the smaller of the two levels would hide the other's changes.
+        return [blocks] * bool(blocks.total) + [inodes] * inodes.is_low
     return []
 
 
@@ -113,8 +114,8 @@ def limited_cgroups() -> list[tuple[Resource, Path, int]]:
 def _usage(resource: Resource, cgroup: Path) -> int:
     """Cached files are not counted, since the kernel drops them when it needs the memory."""
     if resource is Resource.PROCESSES:
-        return int((cgroup / "pids.current").read_text())
-    stat = (cgroup / "memory.stat").read_text()
+        return int(read_small(cgroup / "pids.current"))
+    stat = read_small(cgroup / "memory.stat")
     names = ("total_rss", "total_shmem") if "total_rss" in stat else ("anon", "shmem")
     return sum(field(stat, name) for name in names)
 

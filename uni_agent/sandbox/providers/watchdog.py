@@ -100,7 +100,7 @@ class Watchdog:
             if due := [resource for resource, lost in watch.due_at.items() if self.lost[resource] >= lost]:
                 watch.measure_soon(due)
         if (now := time.monotonic()) >= self.next_routine:
-            oldest = min(self.watches, key=lambda watch: watch.measured_at)
+            oldest = min(self.watches, key=lambda watch: math.inf if watch.killed_for else watch.measured_at)
             if now - oldest.measured_at >= ROUTINE_AFTER:  # a host whose levels do not show the use, or mask it
                 oldest.measure_soon(list(oldest.due_at))
 
@@ -124,6 +124,7 @@ class Watch:
         self._started = self.measured_at = time.monotonic()
         self.limits = limits
         self.due_at = {resource: watchdog.lost[resource] + limits[resource] // 2 for resource in enforced}
+        self._peaks: Counter[Resource] = Counter()
         self.reached: set[Resource] = set()
         self.killed_for: Resource | None = None
         watchdog.add(self)
@@ -140,6 +141,7 @@ class Watch:
                 with contextlib.suppress(Fault, OSError):  # the sandbox has ended
                     used = await self._measure(resource)
                 self.due_at[resource] = lost + max(1, limit // 20, (limit - used) // 2)
+                self._peaks[resource] = max(self._peaks[resource], used)
                 if used >= limit:
                     self.reached.add(resource)
                 if used > OVERDRAFT * limit and not self.killed_for:
@@ -150,18 +152,17 @@ class Watch:
 
     async def check(self, counters: Counters) -> None:
         """Raise Wrecked if the sandbox was ended for passing a limit, and a Fault if the host has run out under it."""
-        levels = self._watchdog.levels(max_age=0)
+        levels = self._watchdog.levels(max_age=INTERVAL / 20)
         harmed = {resource for resource, at in self._watchdog.exhausted_at.items() if at >= self._started}
         harmed |= {Resource.MEMORY} if counters.oom_kills else set()
         harmed |= {Resource.PROCESSES} if counters.failed_forks else set()
-        # A sandbox that took half of the host ran it out of memory itself, however high its limit is.
-        took_half = Resource.MEMORY in levels and counters.peak_memory > levels[Resource.MEMORY].total / 2
-        if counters.reached_memory_limit or (took_half and Resource.MEMORY in harmed):
-            self.reached.add(Resource.MEMORY)
-        if counters.reached_pids_limit:
-            self.reached.add(Resource.PROCESSES)
+        self.reached |= {Resource.MEMORY} if counters.reached_memory_limit else set()
+        self.reached |= {Resource.PROCESSES} if counters.reached_pids_limit else set()
+        self._peaks[Resource.MEMORY] = max(self._peaks[Resource.MEMORY], counters.peak_memory)
         if unexplained := (harmed - self.reached) & self.due_at.keys():
             await self._enforce(unexplained)
+        # A sandbox that took half of what the host has used it up itself, however high its limit is.
+        self.reached |= {each for each in harmed & levels.keys() if self._peaks[each] > levels[each].total / 2}
         if self.killed_for:
             raise self.wreck(self.killed_for)
         if harmed := harmed - self.reached:

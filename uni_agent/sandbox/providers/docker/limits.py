@@ -26,7 +26,7 @@ READ_COUNTERS = f"""for name in {" ".join(COUNTER_FILES)}; do
   for file in /sys/fs/cgroup/{{,${{name%%.*}}/}}$name; do
     [ -r $file ] && {{ read -r -d '' text <$file; printf '%s=%s;' $name "$text"; }}
   done
-done"""
+done; echo end"""
 READ_PROCESSES = """for file in /proc/[0-9]*/%s; do text=; read -r -d '' text <$file; echo "$text"; done"""
 
 
@@ -75,8 +75,8 @@ class ContainerLimits:
         self._ours = {resource for resource, flags in FLAGS.items() if not has_flag(run_args, *flags)}
         self._has_cgroup = True
         self.watchdog = Watchdog.of(engine.folder)
-        remote = {Resource.MEMORY: Level(Resource.MEMORY, engine.memory, engine.memory)}
-        self._limits = limits_of(options, self.watchdog.levels() or remote)
+        memory = Level(Resource.MEMORY, engine.memory, engine.memory)  # containers are not in the runner's cgroup
+        self._limits = limits_of(options, {**self.watchdog.levels(), Resource.MEMORY: memory})
         self.watch: Watch | None = None
 
     def flags(self) -> list[str]:
@@ -102,7 +102,8 @@ class ContainerLimits:
         self.watch = Watch(self.watchdog, self._limits, [*unenforced, Resource.DISK], self._measure, kill)
 
     async def _find_unenforced(self) -> set[Resource]:
-        files = await self._read_counters()
+        if (files := await self._read_counters()) is None:
+            raise Fault(Kind.SANDBOX_START, "bash does not start in the new container")
         memory = files.get("memory.max") or files.get("memory.limit_in_bytes", "")
         holds = {
             Resource.MEMORY: memory.isdecimal() and abs(int(memory) - self._limits[Resource.MEMORY]) < MB,
@@ -110,9 +111,9 @@ class ContainerLimits:
         }
         return {resource for resource in self._ours if not holds[resource]}
 
-    async def _read_counters(self) -> dict[str, str]:
-        pairs = (entry.partition("=") for entry in (await self._probe(READ_COUNTERS)).split(";"))
-        return {name: text for name, _, text in pairs if name in COUNTER_FILES}
+    async def _read_counters(self) -> dict[str, str] | None:
+        *entries, last = (await self._probe(READ_COUNTERS)).split(";")
+        return {name: text for name, _, text in (entry.partition("=") for entry in entries)} if last == "end" else None
 
     async def _probe(self, script: str) -> str:
         """Nothing if the container has ended, or is too short of memory or processes to start bash."""
@@ -131,7 +132,7 @@ class ContainerLimits:
         """Of the running container's cgroup."""
         if not self._has_cgroup:
             return Counters()
-        if files := await self._read_counters():
+        if (files := await self._read_counters()) is not None:
             return Counters.parse(files)
         answer = await self._client.run("stats", "--no-stream", "--format", "{{.PIDs}}", self._container)
         is_full = answer.text.isdecimal() and int(answer.text) >= 0.9 * self._limits[Resource.PROCESSES]

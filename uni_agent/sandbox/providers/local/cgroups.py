@@ -14,7 +14,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from uni_agent.sandbox.ownership import current_owner, has_died
-from uni_agent.sandbox.providers.cgroups import COUNTER_FILES, UNIFIED, Counters, own_cgroups
+from uni_agent.sandbox.providers.cgroups import COUNTER_FILES, UNIFIED, Counters, own_cgroups, read_small
 from uni_agent.sandbox.providers.host import Resource, limited_cgroups
 
 CONTROLLERS = ("memory", "pids", "cpu")
@@ -52,7 +52,7 @@ class Cgroup:
         controller = file.partition(".")[0]
         for folder in self._distinct if controller == "cgroup" else filter(None, [self.folders.get(controller)]):
             try:
-                _write(folder / file, value)
+                _write(f"{folder}/{file}", value)
             except OSError as error:
                 # The kernel may lack swap accounting, and version 1 refuses a quota above an ancestor's.
                 if error.errno != errno.ENOENT and file != "cpu.cfs_quota_us":
@@ -84,11 +84,18 @@ class Cgroup:
         return [folder / ("tasks" if self.version == 1 else "cgroup.procs") for folder in self._distinct]
 
     def counters(self) -> Counters:
+        """The peaks and limits are read only if the kernel has stepped in, since this runs for every failing grade."""
+        events = Counters.parse(
+            self._read("pids.events", "memory.oom_control" if self.version == 1 else "memory.events")
+        )
+        return Counters.parse(self._read(*COUNTER_FILES)) if events.oom_kills or events.failed_forks else events
+
+    def _read(self, *names: str) -> dict[str, str]:
         files = {}
-        for name in COUNTER_FILES:
+        for name in names:
             with contextlib.suppress(KeyError, OSError):
-                files[name] = (self.folders[name.partition(".")[0]] / name).read_text()
-        return Counters.parse(files)
+                files[name] = read_small(f"{self.folders[name.partition('.')[0]]}/{name}")
+        return files
 
     def remove(self) -> None:
         """Remove it, waiting a while for killed processes to exit. `remove_abandoned` gets what this leaves."""
@@ -105,7 +112,7 @@ class Cgroup:
                     _try_remove(Path(folder))
 
 
-def _write(path: Path, value: object) -> None:
+def _write(path: Path | str, value: object) -> None:
     file = os.open(path, os.O_WRONLY)
     try:
         os.write(file, str(value).encode())
@@ -149,13 +156,21 @@ def _unified_base(own: Path) -> Cgroup:
     if own.name == RUNNER:  # our parent process has prepared it
         own = own.parent
     elif (own / "cgroup.type").exists():  # only the root lacks this file, and may hold processes and children at once
-        if not os.access(own, os.W_OK) or (own / "cgroup.procs").read_text().split() != [str(os.getpid())]:
+        if not _is_ours(own):
             own = _delegated_scope(own)
         (own / RUNNER).mkdir(exist_ok=True)
         _write(own / RUNNER / "cgroup.procs", 0)
     available = [name for name in (own / "cgroup.controllers").read_text().split() if name in CONTROLLERS]
     _write(own / "cgroup.subtree_control", " ".join(f"+{name}" for name in available))
     return Cgroup(2, dict.fromkeys(available, own))
+
+
+def _is_ours(own: Path) -> bool:
+    """Root can write to any unit's cgroup, but systemd stops a unit that it did not delegate at the first OOM kill."""
+    is_undelegated = own.suffix in (".service", ".scope") and not os.geteuid()
+    is_undelegated = is_undelegated and not {"trusted.delegate", "user.delegate"} & set(os.listxattr(own))
+    is_alone = read_small(own / "cgroup.procs").split() == [str(os.getpid())]
+    return is_alone and os.access(own, os.W_OK) and not is_undelegated
 
 
 def _delegated_scope(own: Path) -> Path:
@@ -167,6 +182,8 @@ def _delegated_scope(own: Path) -> Path:
     call = ["org.freedesktop.systemd1", "/org/freedesktop/systemd1", "org.freedesktop.systemd1.Manager"]
     call += ["StartTransientUnit", "ssa(sv)a(sa(sv))", name, "fail"]
     call += ["2", "PIDs", "au", "1", str(os.getpid()), "Delegate", "b", "true", "0"]
+    if os.geteuid():
+        _keep_session_open()
     bus = "--user" if os.geteuid() else "--system"
     subprocess.run(["busctl", bus, "call", *call], capture_output=True, check=True, timeout=30)
     give_up = time.monotonic() + 10
@@ -176,3 +193,14 @@ def _delegated_scope(own: Path) -> Path:
         time.sleep(0.01)
     limited_cgroups.cache_clear()
     return scope
+
+
+def _keep_session_open() -> None:
+    """Leave a process behind until this one ends. When a user's last session is empty, systemd ends their scopes."""
+    theirs, _never_closed = os.pipe()
+    quiet = subprocess.DEVNULL
+    script = "exec 3<&0; read _ <&3 &"
+    try:
+        subprocess.run(script, shell=True, stdin=theirs, stdout=quiet, stderr=quiet, start_new_session=True, check=True)
+    finally:
+        os.close(theirs)

@@ -80,7 +80,8 @@ class LocalProvider(Provider):
 
     async def start(self) -> None:
         image, root, asked_at = find_image(self.spec.image), scratch_root(), time.monotonic()
-        root.mkdir(parents=True, exist_ok=True)
+        if not os.path.isdir(root):
+            root.mkdir(parents=True, exist_ok=True)
         watchdog = Watchdog.of(root)
         async with shared("local starts", lambda: asyncio.Semaphore(STARTS_AT_ONCE)):
             await watchdog.wait_for_room(settings.host_wait(), asked_at)

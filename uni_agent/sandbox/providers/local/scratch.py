@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import fcntl
+import functools
 import glob
 import itertools
 import os
@@ -32,7 +33,13 @@ OWN_FILES = {
 
 
 def scratch_root() -> Path:
-    return Path(os.environ.get("UNI_AGENT_SANDBOX_DIR") or tempfile.gettempdir()).expanduser().resolve()
+    folder = os.environ.get("UNI_AGENT_SANDBOX_DIR") or tempfile.gettempdir()
+    return _resolved(os.path.abspath(os.path.expanduser(folder)))
+
+
+@functools.lru_cache(maxsize=8)
+def _resolved(folder: str) -> Path:
+    return Path(folder).resolve()
 
 
 class Scratch:
@@ -41,10 +48,14 @@ class Scratch:
     def __init__(self, loop: asyncio.AbstractEventLoop, root: Path, label: str) -> None:
         root.mkdir(parents=True, exist_ok=True)
         self._key = (loop, root, label)
-        self.path = Path(tempfile.mkdtemp(prefix=f"{PREFIX}{label}~", dir=root))
+        self.cgroup = base_cgroup().create_parent()
+        try:
+            self.path = Path(tempfile.mkdtemp(prefix=f"{PREFIX}{label}~", dir=root))
+        except OSError:
+            self.cgroup.remove()
+            raise
         self._lock = os.open(self.path, os.O_RDONLY)
         fcntl.flock(self._lock, fcntl.LOCK_EX)
-        self.cgroup = base_cgroup().create_parent()
         self._numbers = itertools.count()
         self._users = 0
         self._system: Path | None = None
