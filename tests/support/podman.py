@@ -138,7 +138,7 @@ class Podman:
             self._service = subprocess.Popen(
                 [*unshare, "bash", "-c", OWN_CGROUPS * bool(cgroups) + SERVICE, self.socket],
                 env={**os.environ, **self.settings}, stdin=subprocess.PIPE, stdout=log, stderr=log,
-                start_new_session=True,
+                start_new_session=True, cwd=self.folder,  # where conmon notes an OOM kill
             )  # fmt: skip
         deadline = time.monotonic() + 60
         while not self.socket.exists():
