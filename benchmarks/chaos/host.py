@@ -62,11 +62,12 @@ class Host:
             unused.unlink()
         served, interrupted = set(), False
         while driver.poll() is None:
-            for pid in set(await asyncio.to_thread(processes_naming, f"sleep\0{self._seconds}")) - served:
-                served.add(pid)
+            waiting = set(await asyncio.to_thread(processes_naming, f"sleep\0{self._seconds}"))
+            for pid in waiting - served:
                 with contextlib.suppress(OSError, ValueError):  # its sandbox has ended meanwhile
                     # After a Ctrl-C the other checkpoints keep their faults for the next launch.
                     interrupted = interrupted or await self._strike(pid, driver) == plan.INTERRUPT
+            served = waiting  # and no earlier ones, since ids are used again
             await asyncio.sleep(0.1)
         return interrupted
 

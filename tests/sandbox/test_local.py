@@ -4,6 +4,7 @@ import asyncio
 import json
 import os
 import shutil
+import signal
 import subprocess
 import sys
 import tempfile
@@ -13,7 +14,7 @@ import pytest
 
 from tests.support.parts import ROOT, program
 from tests.support.runs import Workspace, processes_naming
-from uni_agent.errors import Fault, Kind
+from uni_agent.errors import Fault, Kind, Wrecked
 from uni_agent.sandbox import Sandbox, SandboxSpec
 from uni_agent.sandbox.providers.local import bwrap
 
@@ -137,3 +138,15 @@ async def test_a_command_runs_once_though_the_bash_kept_for_it_is_dying():
         assert await killer.acknowledges(60)
         done = await sandbox.exec("cat >>log; cat log", stdin=b"once")
     assert (done.status, done.output) == (0, b"once")
+
+
+async def test_a_bash_that_was_made_to_hang_is_the_agents_doing_and_a_frozen_sandbox_is_a_fault(monkeypatch):
+    async with Sandbox(SandboxSpec()) as sandbox:
+        hang = "printf '#!/bin/sh\\nsleep 999\\n' >new; chmod +x new; mv new $(type -P bash)"
+        assert (await sandbox.exec(hang)).ok
+        monkeypatch.setattr("uni_agent.sandbox.sandbox.SPAWN_TIMEOUT", 5)
+        with pytest.raises(Wrecked, match="did not answer"):
+            await sandbox.exec("true")
+        os.kill(sandbox.provider._init, signal.SIGSTOP)
+        with pytest.raises(Fault, match="started no process"):
+            await sandbox.exec("true")

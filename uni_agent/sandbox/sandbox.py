@@ -98,6 +98,7 @@ class Sandbox:
         """Start a new bash. After `exec PROGRAM`, its stream is that program's. `user=""` is the image's user."""
         user = self._user(user)
         for failures in range(1, 5):
+            channel = None
             try:
                 async with Timeout(SPAWN_TIMEOUT):
                     channel = Channel(await self.provider.spawn(LOOP))
@@ -108,6 +109,8 @@ class Sandbox:
                             return channel
             except TimeoutError:
                 await self.provider.check()
+                if channel and self._has_run_bash:  # the provider did its part, so something inside has changed
+                    raise Wrecked("sandbox_wrecked", f"a new bash did not answer in {SPAWN_TIMEOUT} s") from None
                 raise Fault(Kind.SANDBOX_DIED, f"the sandbox started no process in {SPAWN_TIMEOUT} s") from None
             await self.close_channel(channel)
             await asyncio.sleep(backoff(failures, first=0.15))

@@ -27,11 +27,12 @@ HOSTS = "127.0.0.1 localhost sandbox\n::1 localhost\n"
 # Process 1 of the sandbox, which nothing inside can kill. It starts each process on a pair of named pipes, so that
 # all inherit its limits: a process that entered from outside would get every capability back.
 # It first joins its cgroups and closes every file that it inherited. Without `set -m` jobs would ignore SIGINT.
+# The first byte on each pipe comes before any program of the image runs, and shows that the sandbox itself works.
 INIT = f"""
 for n in $2; do echo 0 >&$n || exit; done; ulimit $3
 for n in /proc/1/fd/*; do n=${{n##*/}}; ((n > 2)) && eval "exec $n>&-"; done
 cd -- "$1" || cd /; set -m; echo ready; exec >/dev/null 2>&1
-while read -r n script; do eval "bash -c $script >{PIPES}/$n.out <{PIPES}/$n.in &"; disown; done
+while read -r n script; do eval "{{ echo; exec bash -c $script; }} >{PIPES}/$n.out <{PIPES}/$n.in &"; disown; done
 """
 
 

@@ -28,7 +28,7 @@ from uni_agent.sandbox.sharing import shared
 
 STARTS_AT_ONCE = 4 * (os.cpu_count() or 1)  # if all started together, none would reach the model before the last
 # Short of memory, the kernel kills a sandbox's commands first: before its process 1, and before the runner.
-PROLOGUE = "echo; echo 1000 >/proc/self/oom_score_adj; "
+PROLOGUE = "echo 1000 >/proc/self/oom_score_adj; "
 KILLED = 128 + signal.SIGKILL
 
 
