@@ -10,7 +10,7 @@ from enum import StrEnum
 
 
 class BadInput(Exception):
-    """Something the user gave is wrong. The message names the place and the mend; commands exit with 2."""
+    """Something the user gave is wrong. The message names the place and the fix; commands exit with 2."""
 
 
 class Kind(StrEnum):
@@ -49,35 +49,35 @@ class Policy:
     retry: bool = False  # try again, with a new sandbox and session
     run_wide: bool = False  # if the first rollouts all end this way, so will the rest
     halts: bool = False  # nothing can go on: the run stops, ready to resume
-    mend: str = ""
+    fix: str = ""
 
 
 POLICY: dict[Kind, Policy] = {
-    Kind.RATE_LIMITED: Policy(retry=True, run_wide=True, mend="Check the key's quota, or lower --concurrency."),
-    Kind.MODEL_SERVER: Policy(retry=True, run_wide=True, mend="Check --base-url and the model server's own log."),
-    Kind.MODEL_CONNECTION: Policy(retry=True, run_wide=True, mend="Check --base-url, and that the server is up."),
-    Kind.MODEL_AUTH: Policy(run_wide=True, mend="Check --api-key (or API_KEY)."),
-    Kind.MODEL_NOT_FOUND: Policy(run_wide=True, mend="Check --model, and the path in --base-url (often /v1)."),
-    Kind.MODEL_REQUEST: Policy(run_wide=True, mend="Check --model and the agent.model values of the task config."),
+    Kind.RATE_LIMITED: Policy(retry=True, run_wide=True, fix="Check the key's quota, or lower --concurrency."),
+    Kind.MODEL_SERVER: Policy(retry=True, run_wide=True, fix="Check --base-url and the model server's own log."),
+    Kind.MODEL_CONNECTION: Policy(retry=True, run_wide=True, fix="Check --base-url, and that the server is up."),
+    Kind.MODEL_AUTH: Policy(run_wide=True, fix="Check --api-key (or API_KEY)."),
+    Kind.MODEL_NOT_FOUND: Policy(run_wide=True, fix="Check --model, and the path in --base-url (often /v1)."),
+    Kind.MODEL_REQUEST: Policy(run_wide=True, fix="Check --model and the agent.model values of the task config."),
     Kind.MODEL_TOOLS: Policy(run_wide=True),
     Kind.CONTENT_FILTER: Policy(),
-    Kind.OUTAGE: Policy(halts=True, mend="Bring the endpoint back, or raise --outage-timeout."),
-    Kind.PAUSE_TIMEOUT: Policy(mend="Leave `paused()` sooner, or raise pause_timeout."),
+    Kind.OUTAGE: Policy(halts=True, fix="Bring the endpoint back, or raise --outage-timeout."),
+    Kind.PAUSE_TIMEOUT: Policy(fix="Leave `paused()` sooner, or raise pause_timeout."),
     Kind.STOPPED: Policy(),
     Kind.SANDBOX_START: Policy(retry=True),
     Kind.SANDBOX_DIED: Policy(retry=True),
-    Kind.SANDBOX_AUTH: Policy(run_wide=True, mend="Check the sandbox provider's credentials."),
-    Kind.SANDBOX_BUDGET: Policy(halts=True, mend="Raise the spend limit of the sandbox provider's account."),
-    Kind.HOST_EXHAUSTED: Policy(retry=True, mend="Free some memory or disk, or lower --concurrency."),
+    Kind.SANDBOX_AUTH: Policy(run_wide=True, fix="Check the sandbox provider's credentials."),
+    Kind.SANDBOX_BUDGET: Policy(halts=True, fix="Raise the spend limit of the sandbox provider's account."),
+    Kind.HOST_EXHAUSTED: Policy(retry=True, fix="Free some memory or disk, or lower --concurrency."),
     Kind.IMAGE_MISSING: Policy(),
-    Kind.KIT_MISSING: Policy(run_wide=True, mend="Check the package manager's registry, or set agent.executable."),
+    Kind.KIT_MISSING: Policy(run_wide=True, fix="Check the package manager's registry, or set agent.executable."),
     Kind.WORKER_DIED: Policy(retry=True),
-    Kind.NO_WORKERS: Policy(halts=True, mend="Check `ray status` and Ray's logs on that node."),
+    Kind.NO_WORKERS: Policy(halts=True, fix="Check `ray status` and Ray's logs on that node."),
     Kind.AGENT_CRASHED: Policy(),
     Kind.SETUP_FAILED: Policy(),
     Kind.GRADING_FAILED: Policy(),
     Kind.NOT_REGRADABLE: Policy(),
-    Kind.DISK_FULL: Policy(halts=True, mend="Free some space."),
+    Kind.DISK_FULL: Policy(halts=True, fix="Free some space."),
     Kind.UNKNOWN: Policy(),
 }
 

@@ -1,4 +1,4 @@
-"""Config models: they refuse unknown keys, and their errors name the key and the mend."""
+"""Config models: they refuse unknown keys, and their errors name the key and the fix."""
 
 from __future__ import annotations
 

@@ -184,7 +184,7 @@ def test_doctor_names_each_thing_that_would_fail(setting, turn, status, said, tm
     with ScriptedModel(replay(turn)) as model:
         done = Workspace(tmp_path).run("--set", setting, "--api-key", "sk-not-to-be-shown", model=model, command=DOCTOR)
     failures = [line for line in done.out.splitlines() if line.startswith("FAILED")]
-    assert [mend in line for mend, line in zip(said, failures, strict=True)] == [True, True]
+    assert [fix in line for fix, line in zip(said, failures, strict=True)] == [True, True]
     assert done.status == status
     assert "sk-not-to-be-shown" not in done.out + done.err
 

@@ -118,12 +118,12 @@ def test_regrade_is_a_new_run_with_no_model(tmp_path):
     assert result["manifest"]["resolved"][PATCH_TASK]["grading"] == "official"
 
 
-@pytest.mark.parametrize(("status", "mend"), [(401, "--api-key"), (404, "--model")])
-def test_a_permanent_reason_stops_the_run_early(tmp_path, status, mend):
+@pytest.mark.parametrize(("status", "fix"), [(401, "--api-key"), (404, "--model")])
+def test_a_permanent_reason_stops_the_run_early(tmp_path, status, fix):
     space = Workspace(tmp_path, rows(60))
     with ScriptedModel(lambda request: Turn(status=status, content="bad key sk-123456789")) as model:
         done = space.run("--concurrency", 2, "--api-key", "sk-123456789", model=model)
-    assert done.status == 1 and mend in done.result["stopped"] and "--run-id" in done.err
+    assert done.status == 1 and fix in done.result["stopped"] and "--run-id" in done.err
     assert not done.result["complete"] and done.result["counts"]["pending"] > 40
     assert "sk-123456789" not in done.err + done.out + json.dumps(done.result)
 

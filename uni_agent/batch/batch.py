@@ -44,7 +44,7 @@ class EarlyStop:
             return None
         if not fault.policy.run_wide:
             return None
-        return f"the first {self._size} rollouts all failed with {fault.kind}: {fault} {fault.policy.mend}"
+        return f"the first {self._size} rollouts all failed with {fault.kind}: {fault} {fault.policy.fix}"
 
 
 class Batch:
@@ -102,7 +102,7 @@ class Batch:
                     self.stop(NO_COST)
                 self._stop_at_max_cost()
             case Finished(record, fault) if fault and fault.policy.halts:
-                self.stop(f"{fault}. {fault.policy.mend}")
+                self.stop(f"{fault}. {fault.policy.fix}")
                 self._note_cut_off(event, record.usage)
             case Finished(record):
                 self._append({"type": "record", **record.to_json()})
@@ -129,7 +129,7 @@ class Batch:
             self._journal.append(entry)
         except OSError as error:
             fault = as_fault(error)
-            self.stop(f"cannot write the journal: {fault}. {fault.policy.mend}")
+            self.stop(f"cannot write the journal: {fault}. {fault.policy.fix}")
 
     async def _work(self, submit: Submit, items: Iterator[tuple[int | None, Item]]) -> None:
         for position, item in items:

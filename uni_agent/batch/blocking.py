@@ -7,7 +7,7 @@ import concurrent.futures
 from typing import Any
 
 from uni_agent.batch.job import Job
-from uni_agent.batch.launch import Launch
+from uni_agent.batch.launch import BatchRunner
 
 
 def new_loop() -> asyncio.AbstractEventLoop:
@@ -19,7 +19,7 @@ def new_loop() -> asyncio.AbstractEventLoop:
 def run_blocking(rows: Any, task_config: Any, keywords: dict[str, Any]) -> dict[str, Any]:
     """The run has a thread and a loop of its own, so that it also works where a loop is running, as in a notebook."""
     on_event = keywords.pop("on_event", None)
-    launch = Launch(Job.of({"data_path": rows, "task_config": task_config, **keywords}), on_event)
+    launch = BatchRunner(Job.of({"data_path": rows, "task_config": task_config, **keywords}), on_event)
     with concurrent.futures.ThreadPoolExecutor(1) as thread:
         runner = asyncio.Runner(loop_factory=new_loop)
         loop = thread.submit(runner.get_loop).result()

@@ -76,7 +76,7 @@ class Doctor:
             self._status = 2
         except (Fault, Wrecked, FileError, OSError) as error:
             fault = as_fault(error)
-            self._say(f"FAILED  {name}: {fault.message.rstrip('.')}. {fault.policy.mend}".rstrip())
+            self._say(f"FAILED  {name}: {fault.message.rstrip('.')}. {fault.policy.fix}".rstrip())
             self._status = max(self._status, 1)
         else:
             return True

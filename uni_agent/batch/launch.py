@@ -29,7 +29,7 @@ from uni_agent.service.events import Event, Publish
 log = logging.getLogger("uni_agent")
 
 
-class Launch:
+class BatchRunner:
     def __init__(self, job: Job, on_event: Publish | None = None) -> None:
         self._job = job
         self._options = job.options

@@ -12,7 +12,7 @@ from collections.abc import Sequence
 
 from uni_agent.batch.blocking import new_loop
 from uni_agent.batch.job import Job
-from uni_agent.batch.launch import Launch
+from uni_agent.batch.launch import BatchRunner
 from uni_agent.batch.manifest import SECRET
 from uni_agent.cli.progress import Progress, log_to_terminal, say
 from uni_agent.results.result import printable, summary
@@ -20,7 +20,7 @@ from uni_agent.results.result import printable, summary
 
 def drive(job: Job, argv: Sequence[str], *, id_flag: str = "--run-id", list_rollouts: bool = False) -> int:
     options, progress = job.options, Progress(job.options.outage_timeout)
-    launch = Launch(job, progress.on_event)
+    launch = BatchRunner(job, progress.on_event)
     with log_to_terminal(), asyncio.Runner(loop_factory=new_loop) as runner:
         interrupted = runner.run(_until_done_or_signalled(launch, progress))
     if not (result := launch.result):
@@ -41,7 +41,7 @@ def drive(job: Job, argv: Sequence[str], *, id_flag: str = "--run-id", list_roll
     return 130 if interrupted else int(bool(unfinished))
 
 
-async def _until_done_or_signalled(launch: Launch, progress: Progress) -> bool:
+async def _until_done_or_signalled(launch: BatchRunner, progress: Progress) -> bool:
     task, showing = asyncio.create_task(launch.run()), asyncio.create_task(progress.show())
 
     def interrupt() -> None:

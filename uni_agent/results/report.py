@@ -15,7 +15,7 @@ from uni_agent.results.record import FORMAT_VERSION, Outcome, Record
 
 PHASES = ("sandbox_start", "setup", "held", "queued", "model", "tools", "grading")
 CAUSES_PER_KIND = 5
-_ADVICE = {str(kind): policy.mend for kind, policy in POLICY.items()}
+_ADVICE = {str(kind): policy.fix for kind, policy in POLICY.items()}
 _VARYING_PARTS = re.compile(r"\b[0-9a-f-]{8,}\b|\d{4,}|\d+\.\d+")  # ids, ports and times, but not an HTTP status
 
 

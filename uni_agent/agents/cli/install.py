@@ -56,8 +56,8 @@ def host_program(executable: str, inside: str) -> Path:
     path = Path(os.path.expanduser(executable))
     program = path / inside if os.path.isdir(path) else path
     if not os.path.isfile(program) or not os.access(program, os.R_OK | os.X_OK):
-        mend = "Give the path of its Linux build on this machine, or leave the key out to use the pinned version."
-        raise KeyProblem("agent.executable", f"{program} is not a program that can be run. {mend}")
+        fix = "Give the path of its Linux build on this machine, or leave the key out to use the pinned version."
+        raise KeyProblem("agent.executable", f"{program} is not a program that can be run. {fix}")
     return program
 
 

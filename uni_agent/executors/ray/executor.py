@@ -81,7 +81,7 @@ class RayExecutor:
             except TimeoutError:
                 log.info("Starting the workers (only %d of %d Ray workers are ready)", len(fleet.workers), fleet.size)
         if not fleet.workers:
-            raise BadInput(f"{self._no_workers()}. {self._no_workers().policy.mend}")
+            raise BadInput(f"{self._no_workers()}. {self._no_workers().policy.fix}")
         if problems:
             log.warning("%d of %d workers did not start: %s", len(problems), fleet.size, problems[0])
         log.info("Ray: %s on %s", _count(len(fleet.workers), "worker"), _count(len(fleet.one_for_each_node()), "node"))

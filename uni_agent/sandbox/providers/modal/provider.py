@@ -247,7 +247,7 @@ async def _reach(options: ModalConfig, *, create: bool) -> Any:
         return await _app(options.app_name, create=create)
     except Fault as fault:
         if fault.kind is Kind.SANDBOX_BUDGET:
-            raise BadInput(f"{fault.message.rstrip('.')}. {fault.policy.mend}") from None
+            raise BadInput(f"{fault.message.rstrip('.')}. {fault.policy.fix}") from None
         raise BadInput(
             f"{fault.message.rstrip('.')}. Set {' and '.join(TOKENS)} or run `modal token new`, check the network, "
             "or use --set sandbox.provider=local."
