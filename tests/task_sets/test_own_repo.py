@@ -6,10 +6,10 @@ import subprocess
 
 import pytest
 
-from tests.support.parts import program
+from tests.support.parts import program, task_set_images
 from tests.support.runs import Workspace
 from tests.swe_bench.kit import IDENTITY, Rollout
-from tests.task_sets.kit import read
+from tests.task_sets.kit import read, runnable
 from uni_agent.config.rows import task_of
 from uni_agent.tasks.own_repo.preprocess import FILE_NAME, main
 from uni_agent.tasks.own_repo.task import OwnRepoTask
@@ -72,6 +72,20 @@ def test_the_agent_cannot_find_the_later_commits_of_the_image(make, tmp_path, im
     agent = Rollout(written(tmp_path)[0], image, OwnRepoTask)
     asyncio.run(agent.work("git cat-file --batch --batch-all-objects; grep -ra '' . /.uni-agent/swe-bench"))
     assert "$1 - $2" in agent.said and "later fix" not in agent.said and "add 1 2" not in agent.said
+
+
+def test_a_real_project_with_pytest(images, tmp_path):
+    """The image holds the finished code, as one that is built from the newest commit does."""
+    images("swe_smith")
+    (bug,) = runnable("swe_smith", "func_basic__01pkn73c")
+    history = f"""git clone -q {task_set_images("swe_smith")}/images/dominate/rootfs/testbed dominate; cd dominate
+    git apply; git rm -q tests/test_dom_tag_async.py; git commit -qam before; git revert --no-edit HEAD"""
+    subprocess.run(["bash", "-ec", f"{IDENTITY}; {history}"], cwd=tmp_path, input=bug["patch"], text=True, check=True)
+    flags = ["--repo", str(tmp_path / "dominate"), "--image", "dominate", "--test-cmd", "pytest -rA {files}"]
+    assert main([*flags, "--commits", "HEAD", "--local-save-dir", str(tmp_path)]) == 0
+    (row,) = written(tmp_path)
+    assert json.loads(row["FAIL_TO_PASS"]) == bug["FAIL_TO_PASS"]
+    assert asyncio.run(Rollout(row, "dominate", OwnRepoTask).run("", solve=True)).resolved
 
 
 def test_patch_files_with_their_messages_or_with_statements(make, tmp_path):

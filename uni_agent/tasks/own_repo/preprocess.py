@@ -14,7 +14,7 @@ from typing import Any
 from rich.console import Console
 from rich.progress import Progress
 
-from uni_agent.errors import BadInput, Fault, choices
+from uni_agent.errors import BadInput, Fault, Wrecked, choices
 from uni_agent.sandbox import SandboxSpec, load_provider
 from uni_agent.schema import parse
 from uni_agent.tasks import preprocessing, sources
@@ -65,7 +65,7 @@ class RowMaker:
                 async with asyncio.TaskGroup() as group:
                     for _ in range(min(self.args.concurrency, len(self.changes))):
                         group.create_task(work(progress))
-            except* (Fault, BadInput) as faults:
+            except* (Fault, Wrecked, BadInput) as faults:
                 raise BadInput(f"cannot run the tests in {self.args.image}: {faults.exceptions[0]}") from None
         return [made[index] for index in sorted(made)][: self.args.max_instances]
 
