@@ -9,7 +9,7 @@ from collections.abc import Iterator
 
 from uni_agent.errors import BadInput
 
-FILES_PER_ROLLOUT = 9  # two logs, a connection, the sandbox's two, and two channels of two pipes
+FILES_PER_ROLLOUT = 10  # two logs, a connection, the image's record, the sandbox's two, and two channels of two pipes
 FILES_SPARE = 128
 
 

@@ -5,15 +5,14 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import dataclasses
-import heapq
 from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
 from uni_agent.batch.job import Submit
 from uni_agent.batch.options import RunOptions
+from uni_agent.batch.order import Expect, Order, Row
 from uni_agent.batch.plan import Plan
-from uni_agent.config import RolloutConfig
 from uni_agent.errors import BadInput, Fault, Kind, as_fault
 from uni_agent.results import layout
 from uni_agent.results.journal import Journal
@@ -24,7 +23,6 @@ from uni_agent.usage import Usage
 
 SYNC_INTERVAL = 2
 NO_COST = "--max-cost cannot be held, as the endpoint reports no cost. Give --price-input and --price-output."
-MOST_SORTED = 500  # rows that are held in memory to be started first
 
 
 class EarlyStop:
@@ -70,11 +68,23 @@ class Batch:
             for worker in self._workers:
                 worker.cancel()
 
-    async def run(self, submit: Submit) -> None:
+    async def run(self, submit: Submit, expect: Expect) -> None:
         self._stop_at_max_cost()
-        if self.stopped:
-            return
-        items = self._numbered(self._items())
+        unfinished = {record.uid for record in self._journal.run.rollouts() if not record.has_verdict}
+        order = Order(self._plan, unfinished, self._records.values())
+        with contextlib.ExitStack() as stack:
+            try:
+                await order.group_by_image(stack)
+            except BadInput as error:
+                self.stop(str(error))
+            except asyncio.CancelledError:
+                self.stop("interrupted")
+                raise
+            if not self.stopped:
+                await self._run_rows(submit, order.rows(expect))
+
+    async def _run_rows(self, submit: Submit, rows: Iterator[Row]) -> None:
+        items = self._numbered(self._items(rows))
         count = min(self._options.concurrency, self.todo)
         self._workers = [asyncio.create_task(self._work(submit, items)) for _ in range(count)]
         syncing = asyncio.create_task(self._keep_synced())
@@ -161,11 +171,10 @@ class Batch:
                 yield position, item
                 position += 1
 
-    def _items(self) -> Iterator[Item]:
+    def _items(self, rows: Iterator[Row]) -> Iterator[Item]:
         options, log_dir = self._options, self._options.log_folder
-        unfinished = {record.uid for record in self._journal.run.rollouts() if not record.has_verdict}
         try:
-            for uid, config in self._long_rows_first(unfinished):
+            for uid, config in rows:
                 for index in range(options.n):
                     before = self._records.get((uid, index))
                     if not before or not before.has_verdict:
@@ -174,19 +183,6 @@ class Batch:
                         yield self._with_saved_work(Item(config, uid, index, log_id, log_dir, before, usage))
         except BadInput as error:
             self.stop(str(error))
-
-    def _long_rows_first(self, uids: set[str]) -> Iterator[tuple[str, RolloutConfig]]:
-        """So that the run does not end with one long rollout. A row's length is known from its earlier rollouts."""
-        lengths: dict[str, float] = {}
-        for record in self._records.values():
-            lengths[record.uid] = max(lengths.get(record.uid, 0), record.working_seconds)
-        usual = sum(lengths.values()) / max(len(lengths), 1)
-        long = set(
-            heapq.nlargest(MOST_SORTED, (uid for uid in uids if lengths.get(uid, 0) > usual), lengths.__getitem__)
-        )
-        if long:
-            yield from sorted(self._plan.configs(long), key=lambda pair: -lengths[pair[0]])
-        yield from self._plan.configs(uids - long)
 
     def _with_saved_work(self, item: Item) -> Item:
         """An agent whose grading failed, or was cut off, does not get a second go."""

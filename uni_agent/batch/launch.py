@@ -61,7 +61,7 @@ class BatchRunner:
                     if todo:
                         service.publish(Planned(batch.total, batch.earlier.copy(), batch.usage))
                         async with live_control(service):
-                            await batch.run(submit)
+                            await batch.run(submit, service.expect)
                 finally:
                     result = self._finish(journal, (claim and claim.why_lost()) or batch.stopped)
         return result

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import difflib
+import sys
 from collections import Counter
 from collections.abc import Container, Iterator, Mapping
 from typing import Any
@@ -13,7 +14,7 @@ from uni_agent.config import Resolver, RolloutConfig
 from uni_agent.config.rows import TASK, dig
 from uni_agent.errors import BadInput
 from uni_agent.results.journal import PlannedRow
-from uni_agent.sandbox import SandboxSpec
+from uni_agent.sandbox import SandboxSpec, load_provider
 
 
 class Plan:
@@ -28,10 +29,13 @@ class Plan:
         self.rows: list[PlannedRow] = []
         self.sandboxes: dict[str, SandboxSpec] = {}  # the first of each provider
         self.first: dict[str, RolloutConfig] = {}  # of each task name
-        for uid, place, row in self._select():
+        self.images: dict[str, str] = {}  # by uid, where the provider pulls the image
+        for uid, place, row in self.select():
             config = resolver.resolve(row, place)
             self.rows.append(PlannedRow(uid, config.instance_id, config.repo))
             self.sandboxes.setdefault(config.sandbox.provider, config.sandbox)
+            if config.sandbox.image and load_provider(config.sandbox.provider).caches_images:
+                self.images[uid] = sys.intern(config.sandbox.image)
             self.first.setdefault(config.task_name, config)
         if not self.rows and self.left_out:
             raise BadInput(f"no row of {data.name} has a prediction. Its instance ids are like '{self.left_out[0]}'.")
@@ -40,7 +44,7 @@ class Plan:
         self.data_sha256 = data.sha256()
 
     def configs(self, uids: set[str]) -> Iterator[tuple[str, RolloutConfig]]:
-        for uid, place, row in self._select():
+        for uid, place, row in self.select():
             if uid in uids:
                 yield uid, self.resolver.resolve(row, place)
 
@@ -49,7 +53,7 @@ class Plan:
             if not config.make_task().graded_by_patch:
                 raise BadInput(f"tasks of the family '{name}' are graded in the agent's sandbox, and leave no patch.")
 
-    def _select(self) -> Iterator[tuple[str, str, dict[str, Any]]]:
+    def select(self) -> Iterator[tuple[str, str, dict[str, Any]]]:
         """Each selected row after its uid and its place."""
         options, taken, self.left_out = self.options, 0, []
         wanted, seen = set(options.instance_ids), set()

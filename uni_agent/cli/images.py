@@ -27,21 +27,23 @@ def main(args: argparse.Namespace) -> int:
     from uni_agent.cli.progress import log_to_terminal
     from uni_agent.cli.text import show
     from uni_agent.sandbox.image_map import check_reference
+    from uni_agent.sandbox.providers import settings
     from uni_agent.sandbox.providers.local import pull
-    from uni_agent.sandbox.providers.local.images import images_folder
+    from uni_agent.sandbox.providers.local.images import image_folder, images_folder
 
     if args.jobs < 1:
         raise BadInput("--jobs must be 1 or more.")
+    settings.image_budget_gb()
     if args.images and (args.data_path or args.task_config or args.set):
         raise BadInput("name images, or give --data-path with its config, but not both.")
     images = list(dict.fromkeys(args.images or _images_of_rows(args)))
-    wanted = [image for image in images if not pull.is_there(image)]
+    wanted = [image for image in images if not (image_folder(image) / "rootfs").is_dir()]
     for image in wanted:
         check_reference(image)
     if wanted:
         pull.require_tools()
     with log_to_terminal():  # the progress of each pull
-        failed = asyncio.run(_pull_all(wanted, args.jobs, not args.no_tls_verify))
+        failed = asyncio.run(_pull_all(wanted, set(images), args.jobs, not args.no_tls_verify))
     counts = f"{len(wanted) - failed} pulled, {len(images) - len(wanted)} already there, {failed} failed"
     show([f"{counts}: {images_folder()}"])
     return int(failed > 0)
@@ -72,24 +74,36 @@ def _images_of_rows(args: argparse.Namespace) -> list[str]:
         return [spec.image for _, row in rows for spec in (row.sandbox, row.grading_sandbox) if spec.image]
 
 
-async def _pull_all(images: list[str], jobs: int, verify_tls: bool) -> int:
-    """Returns how many failed. One that fails does not stop the others."""
+async def _pull_all(images: list[str], asked_for: set[str], jobs: int, verify_tls: bool) -> int:
+    """Returns how many failed. One that fails does not stop the others, and none that was asked for is removed."""
     import asyncio
     import sys
 
     from uni_agent.cli.text import show
+    from uni_agent.sandbox.image_cache import GB, size_of
+    from uni_agent.sandbox.providers.local.cache import LocalCache, LocalImage
+    from uni_agent.sandbox.providers.local.images import images_folder
     from uni_agent.sandbox.providers.local.pull import pull
 
-    slots = asyncio.Semaphore(jobs)
+    slots, cache = asyncio.Semaphore(jobs), LocalCache(images_folder())
 
     async def fails(image: str) -> bool:
         async with slots:
             try:
-                await pull(image, verify_tls=verify_tls)
+                with LocalImage(image) as held:
+                    await pull(image, held, verify_tls=verify_tls)
+                    await cache.trim(spare=asked_for)
             except (Fault, OSError) as error:
                 fix = " Check UNI_AGENT_IMAGES and its disk." if isinstance(error, OSError) else ""
                 show([f"error: cannot pull {image}: {str(error).rstrip('.')}.{fix}"], sys.stderr)
                 return True
         return False
 
-    return sum(await asyncio.gather(*map(fails, images)))
+    failed = sum(await asyncio.gather(*map(fails, images)))
+    if (records := cache.records()) and (size := size_of(records.values())) > (budget := await cache.budget(records)):
+        over = f"pulled images take {size / GB:.3g} GB, and their budget is {budget / GB:.3g} GB"
+        show(
+            [f"warning: {over}. The next pull will remove some, unless you raise UNI_AGENT_IMAGE_BUDGET_GB."],
+            sys.stderr,
+        )
+    return failed

@@ -25,6 +25,9 @@ class Executor(Protocol):
     def decide(self, rollout_id: str, decision: Decision) -> None:
         """Pass the scheduler's decision on to a running attempt."""
 
+    def expect(self, specs: list[SandboxSpec]) -> None:
+        """These sandboxes will be needed next, so their images may be pulled now. It replaces the last such list."""
+
     async def check_provider(self, spec: SandboxSpec) -> None:
         """Raise BadInput if such a sandbox cannot start wherever attempts run."""
 

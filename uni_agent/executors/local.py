@@ -8,6 +8,7 @@ from typing import Self
 
 from uni_agent.errors import Fault
 from uni_agent.executors.base import ExecutorSettings
+from uni_agent.executors.images import Prefetcher, holding
 from uni_agent.limits import room_for_files
 from uni_agent.model import ModelPool
 from uni_agent.sandbox import SandboxSpec, load_provider
@@ -27,11 +28,13 @@ class LocalExecutor:
         self._prices = settings.prices
         self._publish = publish
         self._supervisors: dict[str, AttemptSupervisor] = {}
+        self._prefetcher = Prefetcher()
         self._stack = contextlib.AsyncExitStack()
 
     async def __aenter__(self) -> Self:
         self._stack.enter_context(room_for_files(self._concurrency))
         self._stack.push_async_callback(self.pool.close)
+        self._stack.push_async_callback(self._prefetcher.close)
         return self
 
     async def __aexit__(self, *exc_info: object) -> None:
@@ -42,13 +45,17 @@ class LocalExecutor:
             attempt, self.pausing, self._publish, self._prices
         )
         try:
-            return await run_attempt(attempt, self.pool, supervisor)
+            async with holding([attempt.item.config.sandbox, attempt.item.config.grading_sandbox]):
+                return await run_attempt(attempt, self.pool, supervisor)
         finally:
             del self._supervisors[attempt.item.log_id]
 
     def decide(self, rollout_id: str, decision: Decision) -> None:
         if supervisor := self._supervisors.get(rollout_id):
             supervisor.apply(decision)
+
+    def expect(self, specs: list[SandboxSpec]) -> None:
+        self._prefetcher.expect(specs)
 
     async def check_provider(self, spec: SandboxSpec) -> None:
         await load_provider(spec.provider).preflight(spec)

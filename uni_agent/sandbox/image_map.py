@@ -55,6 +55,11 @@ def qualified(reference: str) -> str:
     return f"docker.io/{reference}" if slash else f"docker.io/library/{reference}"
 
 
+def is_on_loopback(reference: str) -> bool:
+    """As with Docker, a registry on this machine's loopback needs no TLS."""
+    return bool(re.match(r"(localhost|127(\.\d{1,3}){3}):\d+/", reference))
+
+
 def platform_of(reference: str) -> str | None:
     """SWE-bench's images say in their name that they exist for one processor only."""
     return "linux/amd64" if ".x86_64." in reference else None

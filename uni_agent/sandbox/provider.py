@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import ClassVar, Protocol
 
 from uni_agent import plugins
+from uni_agent.sandbox.image_cache import CachedImage
 from uni_agent.sandbox.ownership import OWNER, RUN, current_owner
 from uni_agent.schema import Amount, Config, Count
 
@@ -67,6 +68,7 @@ class Provider(ABC):
     grading_network: ClassVar[bool] = True  # the default of `sandbox.grading_network`
     carries_tunnel: ClassVar[bool] = True  # if not, CLI agents connect to the endpoint directly by default
     can_build: ClassVar[bool] = False  # it makes an image from `spec.build`
+    caches_images: ClassVar[bool] = False  # it has `cached_image`, so a run orders its rows by image
     known_folder: str | None = None  # a folder that exists from the start, so that a task need not create it
 
     def __init__(self, spec: SandboxSpec) -> None:
@@ -95,6 +97,11 @@ class Provider(ABC):
         `owner` is that process's value in `labels`. By default this cleans up after every dead process.
         """
         return await cls.clean(None, options)
+
+    @classmethod
+    async def cached_image(cls, spec: SandboxSpec) -> CachedImage | None:
+        """The sandbox's image, if we pull it and may remove it later. A cloud manages its images itself."""
+        return None
 
     @property
     def labels(self) -> dict[str, str]:

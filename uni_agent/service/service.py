@@ -167,6 +167,10 @@ class Service:
         """Raise BadInput if such sandboxes cannot start. This is done in any case before the first of them."""
         await self._dispatcher.check_provider(spec)
 
+    def expect(self, specs: list[SandboxSpec]) -> None:
+        """Pull the images of these sandboxes, which the next rollouts will need. It replaces the last such list."""
+        self._dispatcher.executor.expect(specs)
+
     async def remove_leftovers(self, specs: Iterable[SandboxSpec]) -> None:
         """Remove the sandboxes that earlier launches left under these labels. Call it before the first rollout."""
         await self._dispatcher.executor.remove_leftovers(list(specs))

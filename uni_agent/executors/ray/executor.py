@@ -102,6 +102,11 @@ class RayExecutor:
             if worker.is_running(rollout_id):
                 worker.send("decide", rollout_id, decision)
 
+    def expect(self, specs: list[SandboxSpec]) -> None:
+        """With several nodes, nobody knows yet which will run a rollout. Each then pulls an image when it needs it."""
+        if len(workers := self._fleet.one_for_each_node()) == 1:
+            workers[0].send("expect", specs)
+
     async def check_provider(self, spec: SandboxSpec) -> None:
         await asyncio.gather(*(worker.call_if_alive("check_provider", spec) for worker in self._fleet.workers))
         self._fleet.sandboxes.append(spec)

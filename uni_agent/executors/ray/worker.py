@@ -95,6 +95,9 @@ class Worker:
     def _decide(self, rollout_id: str, decision: Decision) -> None:
         self._executor.decide(rollout_id, decision)
 
+    def _expect(self, specs: list[SandboxSpec]) -> None:
+        self._executor.expect(specs)
+
     def _apply_change(self, change: EndpointChange) -> None:
         self._executor.pool.apply(change)
 

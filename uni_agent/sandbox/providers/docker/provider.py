@@ -3,18 +3,17 @@
 from __future__ import annotations
 
 import asyncio
-import functools
+import contextlib
 import os
 import time
 import weakref
-from collections.abc import Awaitable, Callable, Hashable
+from collections.abc import Awaitable, Callable
 from typing import Annotated, Literal
 
 from pydantic import Field, field_validator
 
 from uni_agent.errors import BadInput, Fault, Kind, Wrecked
 from uni_agent.retries import retry
-from uni_agent.sandbox.image_map import DEFAULT_IMAGE, platform_of
 from uni_agent.sandbox.ownership import OWNER, RUN
 from uni_agent.sandbox.provider import KITS, ProviderConfig, SandboxSpec, Stream
 from uni_agent.sandbox.providers import settings
@@ -28,13 +27,13 @@ from uni_agent.sandbox.providers.container import (
 )
 from uni_agent.sandbox.providers.docker import images
 from uni_agent.sandbox.providers.docker.client import Client, has_flag
-from uni_agent.sandbox.providers.docker.limits import ContainerLimits, Engine
+from uni_agent.sandbox.providers.docker.limits import ContainerLimits
 from uni_agent.sandbox.providers.docker.transport import ENDED, WRAPPER, ProgramTransport, SocketTransport
 from uni_agent.sandbox.providers.host import Resource
 from uni_agent.sandbox.providers.programs import TIMEOUT
 from uni_agent.sandbox.providers.watchdog import Watchdog
 from uni_agent.sandbox.quoting import quote
-from uni_agent.sandbox.sharing import forget, once, shared
+from uni_agent.sandbox.sharing import shared
 from uni_agent.schema import Text
 
 STARTS_AT_ONCE = 16  # a run that is stopped must wait for these
@@ -89,6 +88,7 @@ class _CheckedStream:
 class DockerProvider(ContainerProvider):
     Config = DockerConfig
     can_build = True
+    caches_images = True
 
     def __init__(self, spec: SandboxSpec) -> None:
         super().__init__(spec)
@@ -97,7 +97,7 @@ class DockerProvider(ContainerProvider):
         self.name = f"{self._options.container_name or 'uni-agent'}-{os.urandom(6).hex()}"
         self._transport: ProgramTransport | SocketTransport = ProgramTransport(self._client, self.name)
         self._creation: asyncio.Task[None] | None = None
-        self._image_key: Hashable = None
+        self._image_hold = contextlib.ExitStack()
         self._workdir = "/"
         self._limits: ContainerLimits | None = None
         self._streams: weakref.WeakSet[Stream] = weakref.WeakSet()
@@ -105,6 +105,7 @@ class DockerProvider(ContainerProvider):
     @classmethod
     def validate(cls, spec: SandboxSpec) -> None:
         super().validate(spec)
+        settings.image_budget_gb()
         settings.host_wait()
 
     @classmethod
@@ -129,40 +130,41 @@ class DockerProvider(ContainerProvider):
         await asyncio.gather(*(_remove(client, name) for name in dead))
         return len(dead)
 
+    @classmethod
+    async def cached_image(cls, spec: SandboxSpec) -> images.DockerImage:
+        options = _options(spec.options)
+        client = Client(options.docker_binary)
+        cache = images.DockerCache(client, await client.address())
+        return images.DockerImage(cache, spec, options.platform, options.pull_policy)
+
     async def start(self) -> None:
-        address = await self._client.address()
-        if address.startswith("unix://"):
-            self._transport = SocketTransport(address.removeprefix("unix://"), self.name)
-        is_local = address.startswith("unix://") or not (address or os.environ.get("CONTAINER_HOST"))
-        image, platform = await self._image(address)
-        engine = await once(("docker info", self._client.program, address), lambda: Engine.of(self._client, is_local))
-        watchdog, options, asked_at = Watchdog.of(engine.folder), self._options, time.monotonic()
-        async with shared("docker starts", lambda: asyncio.Semaphore(STARTS_AT_ONCE)):
-            await watchdog.wait_for_room(settings.host_wait(), asked_at)
-            limits = ContainerLimits(self._client, self.name, engine, options, options.run_args, self._run_builtins)
-            self._creation = asyncio.create_task(self._create(image, [*platform, *self._flags(limits, is_local)]))
-            await asyncio.shield(self._creation)
+        image = self._image_hold.enter_context(await self.cached_image(self.spec))
+        if image.cache.address.startswith("unix://"):
+            self._transport = SocketTransport(image.cache.address.removeprefix("unix://"), self.name)
+        try:
+            limits = await self._run_container(image)
+        except Fault as fault:
+            if not images.NO_SUCH_IMAGE.search(fault.message):
+                raise
+            limits = await self._run_container(image)  # it was removed since we looked, so this pulls it again
         found = await self._transport.inspect()
         if not found["State"]["Running"]:
             said = await self._client.run("logs", "--tail", "5", self.name)
-            raise Fault(Kind.SETUP_FAILED, f"the container of '{image}' ended at once: {said.stderr or said.text}")
+            raise Fault(Kind.SETUP_FAILED, f"the container of '{image.name}' ended at once: {said.stderr or said.text}")
         self._workdir = found["Config"].get("WorkingDir") or "/"
         self._limits = limits
         await limits.start(self._kill)
 
-    async def _image(self, address: str) -> tuple[str, list[str]]:
-        """Pull or build the image unless the daemon has it. Returns its name and the flags for its platform."""
-        image, files = self.spec.image or DEFAULT_IMAGE, None if self.spec.image else self.spec.build
-        wanted = self._options.platform or platform_of(image)
-        platform = ["--platform", wanted] if wanted else []
-        if files:
-            image = images.build_tag(files, platform)
-            fetch = functools.partial(images.build, self._client, files, platform)
-        else:
-            fetch = functools.partial(images.pull, self._client, image, platform, self._options.pull_policy)
-        self._image_key = "docker image", address, self.spec.label, image, wanted
-        await once(self._image_key, fetch)
-        return image, platform
+    async def _run_container(self, image: images.DockerImage) -> ContainerLimits:
+        await image.ensure()
+        engine, is_local = await image.cache.engine(), images.is_local(image.cache.address)
+        watchdog, options, asked_at = Watchdog.of(engine.folder), self._options, time.monotonic()
+        async with shared("docker starts", lambda: asyncio.Semaphore(STARTS_AT_ONCE)):
+            await watchdog.wait_for_room(settings.host_wait(), asked_at)
+            limits = ContainerLimits(self._client, self.name, engine, options, options.run_args, self._run_builtins)
+            self._creation = asyncio.create_task(self._create(image, self._flags(limits, is_local)))
+            await asyncio.shield(self._creation)
+        return limits
 
     def _flags(self, limits: ContainerLimits, is_local: bool) -> list[str]:
         spec, options = self.spec, self._options
@@ -177,15 +179,15 @@ class DockerProvider(ContainerProvider):
             words += ["--volume", f"{kits}:{HOST_KITS}:ro"]
         return [*words, *options.run_args]
 
-    async def _create(self, image: str, flags: list[str]) -> None:
+    async def _create(self, image: images.DockerImage, flags: list[str]) -> None:
         program, *arguments = main_process(self.spec.lifetime)
         arguments += [*filter(None, [self._options.entrypoint]), *(self._options.command or ())]
-        words = ["run", "--detach", "--pull", "never", *flags, "--entrypoint", program, image, *arguments]
-        answer = await self._client.run(*words)
+        words = ["run", "--detach", "--pull", "never", *image.platform_flags, *flags, "--entrypoint", program]
+        answer = await self._client.run(*words, image.name, *arguments)
         if "executable file" in answer.stderr and not answer.ok:
-            raise Fault(Kind.SETUP_FAILED, f"image '{image}' needs bash and coreutils: {answer.stderr}")
+            raise Fault(Kind.SETUP_FAILED, f"image '{image.name}' needs bash and coreutils: {answer.stderr}")
         if not answer.ok:
-            forget(self._image_key)  # the image may have been pruned since we looked
+            image.forget()  # the image may have been pruned since we looked
             raise Fault(images.start_kind(answer.stderr), f"the container did not start: {answer.stderr}")
 
     async def spawn(self, script: str) -> Stream:
@@ -243,14 +245,15 @@ class DockerProvider(ContainerProvider):
         return await self.succeeds(f"ls {source}/ && mkdir -p {KITS} && ln -sfn {source} {target}")
 
     async def stop(self) -> None:
-        creation, self._creation = self._creation, None
-        await finish_creation(creation, 2 * TIMEOUT)
-        if self._limits and self._limits.watch:
-            await self._limits.watch.close()
-        await asyncio.gather(*(stream.close() for stream in list(self._streams)))
-        await self._transport.close()
-        if creation:
-            await _remove(self._client, self.name)
+        with self._image_hold:
+            creation, self._creation = self._creation, None
+            await finish_creation(creation, 2 * TIMEOUT)
+            if self._limits and self._limits.watch:
+                await self._limits.watch.close()
+            await asyncio.gather(*(stream.close() for stream in list(self._streams)))
+            await self._transport.close()
+            if creation:
+                await _remove(self._client, self.name)
 
 
 async def _reach(options: DockerConfig) -> Client:

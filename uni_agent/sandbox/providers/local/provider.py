@@ -17,6 +17,7 @@ from uni_agent.sandbox.provider import Provider, ProviderConfig, SandboxSpec, St
 from uni_agent.sandbox.providers import settings
 from uni_agent.sandbox.providers.host import Resource, limits_of
 from uni_agent.sandbox.providers.local import bwrap, network, usage
+from uni_agent.sandbox.providers.local.cache import LocalImage
 from uni_agent.sandbox.providers.local.cgroups import Cgroup, base_cgroup
 from uni_agent.sandbox.providers.local.host_process import HostProcess
 from uni_agent.sandbox.providers.local.images import Image, find_image, image_folder
@@ -34,6 +35,7 @@ KILLED = 128 + signal.SIGKILL
 
 class LocalProvider(Provider):
     grading_network = False
+    caches_images = True
 
     def __init__(self, spec: SandboxSpec) -> None:
         super().__init__(spec)
@@ -45,6 +47,7 @@ class LocalProvider(Provider):
         self._init = 0  # the host's id of the sandbox's process 1
         self._watch: Watch | None = None
         self._stopped = False
+        self._image_hold = contextlib.ExitStack()
         self._numbers = itertools.count()
         self._streams: weakref.WeakSet[PipeStream] = weakref.WeakSet()
 
@@ -55,6 +58,8 @@ class LocalProvider(Provider):
             network.find_slirp(os.environ.get("PATH"))
         if spec.image:
             image_folder(spec.image)
+            settings.image_budget_gb()
+            settings.pulls_missing_images()
         elif spec.build:
             raise BadInput("the local provider cannot build a Dockerfile. Use --set sandbox.provider=docker.")
 
@@ -78,7 +83,13 @@ class LocalProvider(Provider):
     async def clean_owner(cls, owner: str, label: str, options: ProviderConfig) -> int:
         return await cls.clean(label, options)  # which spares the folders that a living process has locked
 
+    @classmethod
+    async def cached_image(cls, spec: SandboxSpec) -> LocalImage | None:
+        return LocalImage(spec.image) if spec.image else None
+
     async def start(self) -> None:
+        if self.spec.image:
+            await self._image_hold.enter_context(LocalImage(self.spec.image)).ensure()
         image, root, asked_at = find_image(self.spec.image), scratch_root(), time.monotonic()
         if not os.path.isdir(root):
             root.mkdir(parents=True, exist_ok=True)
@@ -196,6 +207,7 @@ class LocalProvider(Provider):
         await self._kill()
         for process in filter(None, (self._bwrap, self._slirp)):
             await process.stop()
+        self._image_hold.close()
         if self._scratch:
             await self._scratch.release(self._folder, self._cgroup)
 
