@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import asyncio
 import functools
 from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, Self
@@ -13,6 +12,7 @@ from uni_agent import plugins
 from uni_agent.errors import BadInput, choices
 from uni_agent.sandbox import FileError, Sandbox
 from uni_agent.schema import KeyProblem, parse
+from uni_agent.timeouts import Timeout
 from uni_agent.tools.base import Observation, Tool, ToolConfig, ToolError
 
 BUILTIN = {
@@ -75,7 +75,8 @@ class Toolbox:
             given = parse(tool.Arguments, arguments)
             if tool.keeps_time or not tool.action_timeout:
                 return await tool.call(given)
-            return await asyncio.wait_for(tool.call(given), tool.action_timeout)
+            async with Timeout(tool.action_timeout):
+                return await tool.call(given)
         except KeyProblem as problem:
             return Observation(f"Error: wrong arguments for {name}: {str(problem)[:1000]}")
         except (ToolError, FileError) as error:

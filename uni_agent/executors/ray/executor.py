@@ -77,7 +77,8 @@ class RayExecutor:
                 break
             self._changed.clear()
             try:
-                await asyncio.wait_for(self._changed.wait(), LOG_INTERVAL)
+                async with asyncio.timeout(LOG_INTERVAL):
+                    await self._changed.wait()
             except TimeoutError:
                 log.info("Starting the workers (only %d of %d Ray workers are ready)", len(fleet.workers), fleet.size)
         if not fleet.workers:

@@ -91,7 +91,8 @@ class Fleet:
             raise Fault(Kind.WORKER_DIED, f"Ray has no node to give: {type(error).__name__}: {error}") from None
         self._placed[node.id] += 1
         try:
-            await asyncio.wait_for(self._open(worker), START_TIMEOUT)
+            async with asyncio.timeout(START_TIMEOUT):
+                await self._open(worker)
         except BaseException as error:
             self._placed[node.id] -= 1
             self._failures[node.id] += 1

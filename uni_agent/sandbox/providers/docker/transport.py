@@ -75,7 +75,8 @@ class _ProgramStream(_ExecStream):
         self._stdin.close()
         await asyncio.wait([self._reader])
         with contextlib.suppress(TimeoutError):  # it passes the end of input on, and mostly ends with the process
-            await asyncio.wait_for(self._process.wait(), 0.5)
+            async with asyncio.timeout(0.5):
+                await self._process.wait()
         await terminate(self._process)
 
 
