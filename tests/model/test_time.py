@@ -25,7 +25,7 @@ class Holding(Supervisor):
     entered = 0
 
     @contextlib.asynccontextmanager
-    async def request(self):
+    async def request(self, clock):
         self.entered += 1
         await asyncio.sleep(LIMIT + 0.5 if self.entered == 1 else 0)
         yield

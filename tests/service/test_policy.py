@@ -104,3 +104,15 @@ def test_sandboxes_start_ahead_of_need_but_not_all_at_once():
         policy.add(Entry(str(number), number, "system", 0, 10_000, number))
     started = policy.decide(0)
     assert 8 <= len(started) <= 20 and {entry.state for entry in started} == {State.STARTING}
+
+
+def test_turns_with_no_usage_still_show_that_rollouts_are_short():
+    policy = Policy([Replica("a", 50_000)])
+    for number in range(50):
+        entry = waiting(policy, f"done{number}", 100)
+        policy.decide(0)
+        policy.replied_without_usage(entry)
+        policy.remove(entry, 1)
+    for number in range(60):
+        waiting(policy, str(number), 100)
+    assert len(admitted(policy)[0]) == 60

@@ -16,6 +16,7 @@ import pytest
 import uni_agent
 from tests.support.runs import SUBMIT, command_row, processes_naming, replay
 from uni_agent import BadInput, Service
+from uni_agent.agents import Agent, Stop
 from uni_agent.scripted import ScriptedModel, Turn
 
 REACT = {"name": "command"}
@@ -133,6 +134,71 @@ async def test_cancelling_a_call_or_leaving_the_block_removes_the_sandboxes(sand
         await service.rollout(command_row("a"))
 
 
+async def test_leaving_a_pause_and_the_block_together_stops_the_rollouts():
+    events = []
+    with ScriptedModel(SOLVE) as model:
+        async with service_on(model, on_event=events.append) as service, service.paused():
+            rollout = asyncio.create_task(service.rollout(command_row("a")))
+            await until(lambda: any(getattr(event, "phase", "") == "model" for event in events))
+    await asyncio.wait([rollout])
+    assert rollout.cancelled() and "replied" not in [event.type for event in events]
+
+
+class Unwinding(Agent):
+    """A time limit of its own passes, and it takes long to clean up after that."""
+
+    needs_model = False
+
+    async def run(self, episode):
+        async with asyncio.timeout(0):
+            try:
+                await asyncio.sleep(60)
+            finally:
+                episode.recorder.step("cleaning up")
+                await asyncio.sleep(60)
+
+
+@pytest.mark.parametrize("stop", [True, False])
+async def test_a_rollout_can_be_ended_while_a_time_limit_inside_it_unwinds(stop):
+    events, config = [], {"name": "command", "agent": {"name": f"{__name__}:Unwinding"}}
+    async with Service(config, on_event=events.append) as service:
+        rollout = asyncio.create_task(service.rollout(command_row("a")))
+        await until(lambda: any(event.type == "step" for event in events))
+        if stop:
+            assert service.stop("a") == 1 and (await rollout).record["error_kind"] == "stopped"
+    await asyncio.wait([rollout])
+    assert rollout.cancelled() != stop
+
+
+class Direct(Agent):
+    def is_direct(self, spec):
+        return True
+
+    async def run(self, episode):
+        episode.recorder.step("started")
+        return Stop.FINISHED
+
+
+async def test_an_agent_that_calls_the_model_directly_does_not_start_during_a_pause():
+    events, config = [], {"name": "command", "agent": {"name": f"{__name__}:Direct"}}
+    with ScriptedModel(SOLVE) as model:
+        async with service_on(model, config, on_event=events.append) as service:
+            async with service.paused():
+                rollout = asyncio.create_task(service.rollout(command_row("a")))
+                await until(lambda: any(getattr(event, "phase", "") == "ready" for event in events))
+                assert "step" not in [event.type for event in events]
+            assert (await rollout).record["steps"] == 1
+            with pytest.raises(BadInput, match="cannot pause"):
+                await service.paused().__aenter__()
+
+
+async def test_an_id_that_waits_for_a_place_cannot_be_submitted_again():
+    async with Service(ORACLE, concurrency=1) as service:
+        first, second = (service.item(command_row(name)) for name in "ab")
+        *done, again = await asyncio.gather(*map(service.submit, (first, second, second)), return_exceptions=True)
+    assert [each.record.outcome for each in done] == ["resolved"] * 2 and isinstance(again, BadInput)
+
+
 async def test_sampling_values_hold_for_one_call():
     bodies = []
     config = {"name": "command", "agent": {"model": {"temperature": 1.0, "top_p": 0.9}}}
@@ -208,7 +274,12 @@ async def test_two_services_share_a_process_and_a_failing_callback_stops_neither
 
 @pytest.mark.parametrize(
     ("config", "keywords", "said"),
-    [(REACT, {"limit": 3}, "unknown key 'limit'"), ([], {}, "has no entry"), ("absent.yaml", {}, "no such file")],
+    [
+        (REACT, {"limit": 3}, "unknown key 'limit'"),
+        ([], {}, "has no entry"),
+        ("absent.yaml", {}, "no such file"),
+        (REACT, {"on_event": until}, "plain function"),
+    ],
 )
 def test_bad_arguments_are_refused_at_once(config, keywords, said):
     with pytest.raises(BadInput, match=said):

@@ -155,7 +155,7 @@ class ModelLink:
         writing: Writing,
     ) -> Reply:
         reply = await Reading(self.endpoint, request.dialect, on_token, listener).read(response)
-        self.meter.add(reply.usage)
+        self.meter.add(reply.usage, main=request.main)
         if self.endpoint.direct:
             writing.reported(amount((reply.body.get("usage") or {}).get("writing_seconds")) or 0)
         elif reply.calls and reply.ending is Ending.GOOD and self._is_at_a_limit(request, reply):

@@ -20,9 +20,9 @@ class Meter:
     queued: float = 0  # seconds of waiting for the endpoint: for tokens, and in back-offs and outages
     flags: list[str] = field(default_factory=list)  # for the rollout's record
 
-    def add(self, usage: Usage) -> None:
+    def add(self, usage: Usage, *, main: bool = True) -> None:
         self.usage += usage
-        self.supervisor.replied(usage)
+        self.supervisor.replied(usage, main=main)
 
     def flag(self, name: str) -> None:
         if name not in self.flags:

@@ -14,6 +14,7 @@ from aiohttp import web
 
 from uni_agent import jsontext
 from uni_agent.errors import Fault, Kind
+from uni_agent.model.conversation import MAIN
 from uni_agent.model.dialects import BY_ROUTE, Dialect, Ending, Json
 from uni_agent.model.dialects.base import MAX_CUT_OFFS
 from uni_agent.model.dialects.responses import with_note_for_codex
@@ -103,7 +104,7 @@ class Relay:
         self._backing_off.close()
         asked = self.link.conversations.asked(dialect, body, headers)
         request = self._request(dialect, body, headers)
-        request.aside = asked.aside
+        request.aside, request.main = asked.aside, asked.thread == MAIN
         playback = Playback(dialect, write, request.settings.get("stream_options") != body.get("stream_options"))
         try:
             reply = await self.link.call(request, playback)

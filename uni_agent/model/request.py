@@ -21,6 +21,7 @@ class Request:
     headers: Mapping[str, str] = field(default_factory=dict)
     # Sent by a command of the agent's, or while one runs. It does not stop the clock, and nothing is learned from it.
     aside: bool = False
+    main: bool = True  # it continues the agent's main conversation, and is not a sub-agent's or a request to compact
 
     @classmethod
     def of(cls, dialect: Dialect, body: Json, headers: Mapping[str, str] | None = None) -> Request:

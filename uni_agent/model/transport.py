@@ -71,7 +71,10 @@ class Transport:
         started, held, writing = self._clock.now(), self._meter.held, Writing(self._clock)
         try:
             with contextlib.nullcontext() if post.aside else self._clock.paused():
-                return await self._post_until_answered(post, writing)
+                # A held turn waits outside the gate, where it would take the place of one that may go on.
+                async with contextlib.nullcontext() if post.aside else self._meter.supervisor.turn():
+                    self._meter.held += self._clock.now() - started
+                    return await self._post_until_answered(post, writing)
         finally:
             waited = self._clock.now() - started - (self._meter.held - held) - writing.seconds
             self._meter.queued += max(waited, 0)
@@ -107,7 +110,7 @@ class Transport:
 
     async def _admitted(self, post: Post[T], writing: Writing) -> T:
         wall, held_since = self._clock.wall and not post.aside, self._clock.now()
-        async with self._meter.supervisor.request():
+        async with self._meter.supervisor.request(self._clock):
             self._meter.held += writing.begin() - held_since
             try:
                 with self._clock.running() if wall else contextlib.nullcontext():

@@ -114,7 +114,7 @@ class _Stages:
             return self._conclude(await self._grade_in_fresh_sandbox(saved.patch), flags)
         self.supervisor.enter("setup")
         grade: Grade | None = None
-        async with self._sandbox(self.config.sandbox, "sandbox_start") as sandbox:
+        async with self._sandbox(self.attempt.sandbox, "sandbox_start") as sandbox:
             with self.recorder.timed("setup"):
                 await grading.prepare(sandbox, lambda: self._prepare(sandbox))
             await self._work(sandbox)
@@ -151,7 +151,8 @@ class _Stages:
         """Run the agent against its endpoint. After a fault, what it had done so far is still saved."""
         sessions, session = self.attempt.sessions if self.agent.needs_model else None, None
         with self.recorder.timed("held"):
-            options = {**self.attempt.item.session_limits, **await self.supervisor.admission()}
+            placement = await self.supervisor.admission(direct=self.agent.is_direct(self.config.sandbox))
+        options = {**self.attempt.item.session_limits, **placement}
         try:
             session = self.supervisor.session = await sessions.open(self.config, options) if sessions else None
             await self._run_agent(sandbox, session.endpoint if session else self.config.endpoint)

@@ -51,7 +51,7 @@ class Dispatcher:
         self._publish = publish
         self._slots = Slots(concurrency)
         self._scheduler: Scheduler | None = None
-        self._tasks: set[asyncio.Task[Result]] = set()
+        self._tasks: dict[str, asyncio.Task[Result]] = {}  # by rollout id; these include the ones that wait for a slot
         self._in_flight: dict[str | None, _InFlight] = {}
         self._checks: dict[str, asyncio.Task[None]] = {}  # of providers
         self._pauses = 0
@@ -66,10 +66,9 @@ class Dispatcher:
         try:
             yield
         finally:
-            tasks = [*self._tasks, *self._checks.values()]
+            tasks = [*self._tasks.values(), *self._checks.values()]
             for task in tasks:
-                if not task.cancelling():
-                    task.cancel()
+                task.cancel()  # also if `cancelling()`, which may only mean that a time limit inside it has passed
             await asyncio.gather(*tasks, return_exceptions=True)
             await self._scheduler.aclose()
 
@@ -83,10 +82,10 @@ class Dispatcher:
             self._publish(event)
 
     async def submit(self, item: Item) -> Result:
-        if item.log_id in self._in_flight:
+        if item.log_id in self._tasks:
             raise BadInput(f"the rollout {item.log_id} is in flight already. Give each prompt a uid of its own.")
-        self._tasks.add(task := asyncio.create_task(self._rollout(item)))
-        task.add_done_callback(self._tasks.discard)
+        task = self._tasks[item.log_id] = asyncio.create_task(self._rollout(item))
+        task.add_done_callback(lambda _: self._tasks.pop(item.log_id))
         return await task
 
     async def check_provider(self, spec: SandboxSpec) -> None:
@@ -114,7 +113,7 @@ class Dispatcher:
         """End this row's rollouts in flight as errors. Returns how many those are."""
         found = [each for each in self._in_flight.values() if each.item.config.instance_id == instance_id]
         for rollout in found:
-            if not rollout.task.cancelling():
+            if not rollout.stopped:
                 rollout.stopped = True
                 rollout.task.cancel()
         return len(found)

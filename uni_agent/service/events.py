@@ -48,6 +48,7 @@ class Replied(Event):
 
     type = "replied"
     usage: Usage
+    main: bool = True  # False for a request outside the agent's main conversation, such as a sub-agent's
 
 
 @dataclass(frozen=True, slots=True)

@@ -3,17 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Protocol, TypedDict
 
 from uni_agent.config import RolloutConfig
+from uni_agent.config.resolve import LONGEST_LIFETIME
 from uni_agent.errors import Fault
 from uni_agent.model import Endpoint
 from uni_agent.results.record import Record
 from uni_agent.results.recorder import Recorder
 from uni_agent.results.saved_work import SavedWork
+from uni_agent.sandbox import SandboxSpec
 from uni_agent.usage import Usage
+
+MAX_HELD = 3600  # seconds
 
 
 class Identity(TypedDict):
@@ -45,6 +49,11 @@ class Item:
     def identity(self) -> Identity:
         """The fields by which an event names this rollout."""
         return {"id": self.log_id, "instance_id": self.config.instance_id, "index": self.rollout_index}
+
+    @property
+    def max_held(self) -> float:
+        """The most seconds for which the scheduler may hold one attempt once its sandbox is ready."""
+        return min(MAX_HELD, self.config.sandbox.lifetime / 4)
 
     def new_record(self, attempt: int) -> Record:
         config, attempts = self.config, attempt + (self.earlier.attempts if self.earlier else 0)
@@ -84,6 +93,13 @@ class Attempt:
     usage: Usage = field(default_factory=Usage)  # of the attempts before this one
     scheduled: bool = False  # its agent starts only when a Decision admits it
     held_seconds: float = 0  # for which the scheduler kept its sandbox from starting
+
+    @property
+    def sandbox(self) -> SandboxSpec:
+        """The agent's sandbox. Its lifetime is extended by the longest hold, so that holding cannot make it expire."""
+        spec = self.item.config.sandbox
+        lifetime = min(spec.lifetime + self.item.max_held, LONGEST_LIFETIME)
+        return replace(spec, lifetime=lifetime) if self.scheduled and lifetime > spec.lifetime else spec
 
 
 @dataclass(frozen=True)

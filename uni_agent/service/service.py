@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import inspect
 import itertools
 import logging
 import os
@@ -49,6 +50,8 @@ class Service:
         on_event: Callable[[Event], object] | None = None,
         **keywords: Any,
     ) -> None:
+        if on_event is not None and (not callable(on_event) or inspect.iscoroutinefunction(on_event)):
+            raise BadInput("on_event must be a plain function, as it is never awaited. It may start a task of its own.")
         if mode is None:
             options = parse_options(ServiceOptions, keywords)
             mode = Mode(options, endpoints_for(options))

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterator
 
 from uni_agent.errors import Fault, Kind
+from uni_agent.model.clock import Clock
 from uni_agent.model.supervisor import Supervisor
 from uni_agent.service.events import Phase, PhaseName, Publish, Replied, Step
 from uni_agent.service.item import Attempt, Decision, Session
+from uni_agent.timeouts import Timeout
 from uni_agent.usage import Prices, Usage
 
 
@@ -29,6 +31,10 @@ class Pause:
         else:
             self._running.set()
 
+    @property
+    def is_on(self) -> bool:
+        return not self._running.is_set()
+
     async def drained(self) -> None:
         """Return once no request is in flight."""
         await self._idle.wait()
@@ -36,29 +42,34 @@ class Pause:
     async def wait(self) -> None:
         """Return once the service is not paused."""
         try:
-            while not self._running.is_set():
-                await asyncio.wait_for(self._running.wait(), self._timeout)
+            while self.is_on:
+                async with Timeout(self._timeout):  # `wait_for` would lose a cancellation that comes as the pause ends
+                    await self._running.wait()
         except TimeoutError:
             raise Fault(Kind.PAUSE_TIMEOUT, f"the service was paused for more than {self._timeout:g} s") from None
 
-    def request_started(self) -> None:
+    @contextlib.contextmanager
+    def counting_request(self) -> Iterator[None]:
         self._in_flight += 1
         self._idle.clear()
-
-    def request_ended(self) -> None:
-        self._in_flight -= 1
-        if not self._in_flight:
-            self._idle.set()
+        try:
+            yield
+        finally:
+            self._in_flight -= 1
+            if not self._in_flight:
+                self._idle.set()
 
 
 class AttemptSupervisor(Supervisor):
+    """Holds one attempt's model requests when the service says so, and publishes the attempt's events."""
+
     def __init__(self, attempt: Attempt, pause: Pause, publish: Publish, prices: Prices | None) -> None:
         self._prices = prices
         self.usage = Usage()  # of this attempt
         self._identity = attempt.item.identity
         self._pause = pause
         self._publish = publish
-        self._requests = 0  # in flight; a CLI may have several
+        self._turns = 0  # in flight; a CLI may have several
         self._admitted = asyncio.Event()
         self._replica = self._session_replica = ""  # as decided, and as the session was last told
         self.session: Session | None = None
@@ -72,44 +83,49 @@ class AttemptSupervisor(Supervisor):
         else:
             self._admitted.clear()
 
-    async def admission(self) -> dict[str, str]:
+    async def admission(self, *, direct: bool) -> dict[str, str]:
         """Wait until the agent may start. Returns the options that put its session on the chosen replica."""
         self.enter("ready")
         await self._admitted.wait()
+        if direct:  # its requests do not pass through here, so this is the only place where a pause can hold it
+            await self._pause.wait()
         self._session_replica = self._replica
         return {"replica": self._replica} if self._replica else {}
 
     @contextlib.asynccontextmanager
-    async def request(self) -> AsyncIterator[None]:
-        self._requests += 1
+    async def turn(self) -> AsyncIterator[None]:
+        self._turns += 1
         try:
             await self._wait_if_held()
-            await self._pause.wait()
-            self._pause.request_started()
-            try:
-                yield
-            finally:
-                self._pause.request_ended()
+            yield
         finally:
-            self._requests -= 1
-            if not self._requests:
+            self._turns -= 1
+            if not self._turns:
                 self.enter("tools")
+
+    @contextlib.asynccontextmanager
+    async def request(self, clock: Clock) -> AsyncIterator[None]:
+        if self._pause.is_on:
+            with clock.paused():
+                await self._pause.wait()
+        with self._pause.counting_request():
+            yield
 
     async def _wait_if_held(self) -> None:
         """The scheduler sees to it that no hold lasts for ever."""
         if held := not self._admitted.is_set():
             self.enter("held")
             await self._admitted.wait()
-        if held or self._requests == 1:
+        if held or self._turns == 1:
             self.enter("model")
         if self.session and self._session_replica != self._replica:
             self._session_replica = self._replica
             await self.session.move(self._replica)
 
-    def replied(self, usage: Usage) -> None:
+    def replied(self, usage: Usage, *, main: bool = True) -> None:
         usage = self._prices.applied_to(usage) if self._prices else usage
         self.usage += usage
-        self._publish(Replied(usage, **self._identity))
+        self._publish(Replied(usage, main, **self._identity))
 
     def stepped(self, number: int) -> None:
         self._publish(Step(number, **self._identity))

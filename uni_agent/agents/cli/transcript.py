@@ -101,7 +101,8 @@ class Transcript:
                 extra=extra,
             )
             if self._meter:
-                self._meter.add(Usage(reply.prompt_tokens or 0, reply.cached_tokens or 0, reply.completion_tokens or 0))
+                usage = Usage(reply.prompt_tokens or 0, reply.cached_tokens or 0, reply.completion_tokens or 0)
+                self._meter.add(usage, main="parent_call" not in extra)
                 if "parent_call" not in extra:
                     self._keep(reply)
 

@@ -89,7 +89,7 @@ class Worker:
         self._executor.pausing.set(self._pause[1])
 
     def _cancel(self, rollout_id: str) -> None:
-        if (task := self._tasks.get(rollout_id)) and not task.cancelling():
+        if task := self._tasks.get(rollout_id):
             task.cancel()
 
     def _decide(self, rollout_id: str, decision: Decision) -> None:

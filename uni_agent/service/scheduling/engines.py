@@ -44,14 +44,21 @@ async def read_cache(client: aiohttp.ClientSession, url: str, key: str | None) -
 
 
 async def _get(client: aiohttp.ClientSession, url: str, key: str | None) -> str:
-    headers = {"Authorization": f"Bearer {key}"} if key else {}
+    """The page, or "" if there is none. It lies outside the API's path, so the key is sent only if it is asked for."""
+    status, page = await _fetch(client, url, {})
+    if key and status in (401, 403):
+        _, page = await _fetch(client, url, {"Authorization": f"Bearer {key}"})
+    return page
+
+
+async def _fetch(client: aiohttp.ClientSession, url: str, headers: dict[str, str]) -> tuple[int, str]:
     async with client.get(url, headers=headers, allow_redirects=False) as response:
         if response.status >= 502:
             response.raise_for_status()
         page = bytearray()
         while response.status == 200 and len(page) < MAX_PAGE and (chunk := await response.content.readany()):
             page += chunk
-        return page.decode(errors="replace")
+        return response.status, page.decode(errors="replace")
 
 
 def _from_vllm(metrics: str) -> CacheReport | None:

@@ -50,8 +50,16 @@ class Policy:
         own = max(prompt_tokens + completion_tokens - entry.prefix_tokens - entry.row_tokens, 0)
         if entry.turns and own > entry.own_tokens:
             self._turn_tokens.add(own - entry.own_tokens)
-        entry.own_tokens, entry.turns = own, entry.turns + 1
+        entry.own_tokens, entry.side_tokens, entry.turns = own, 0, entry.turns + 1
         self._survival.reached(entry.turns)
+
+    def replied_without_usage(self, entry: Entry) -> None:
+        """The turn still counts, so that the forecast learns how long rollouts are. Its size is taken as average."""
+        self.replied(entry, entry.tokens, int(self._turn_tokens.value))
+
+    def replied_aside(self, entry: Entry, tokens: int) -> None:
+        """A reply outside its main conversation says nothing of how that grows. The larger of the two counts."""
+        entry.side_tokens = max(entry.side_tokens, tokens - entry.tokens)
 
     def runs_tools(self, entry: Entry, now: float) -> None:
         if not entry.in_tools:

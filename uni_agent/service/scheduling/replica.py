@@ -31,6 +31,7 @@ class Entry:
     most_held: float = 3600  # seconds in all. It then runs whether it fits or not
     can_hold: bool = True  # between turns. If not, its turns are not reported either
     own_tokens: int = 0
+    side_tokens: int = 0  # by which another conversation of its, such as a sub-agent's, is larger than the main one
     turns: int = 0
     state: State = State.QUEUED
     replica: Replica | None = None
@@ -79,7 +80,7 @@ class Load:
 
     def cost(self, entry: Entry) -> list[float]:
         """What admitting it would add at each horizon."""
-        size = entry.own_tokens + (0 if self._users[entry.row] else entry.row_tokens)
+        size = entry.own_tokens + entry.side_tokens + (0 if self._users[entry.row] else entry.row_tokens)
         prefix = 0 if self._users[entry.prefix] else entry.prefix_tokens
         chances = self._survival.chances(entry.turns)
         return [prefix + (size + growth) * chance for growth, chance in zip(self._growth, chances, strict=True)]

@@ -21,9 +21,7 @@ from uni_agent.service.scheduling.policy import Policy
 from uni_agent.service.scheduling.replica import Entry, State
 
 BYTES_PER_TOKEN = 3  # on the high side, so that a part which is not shared is not taken for one that is
-FIRST_POLL_WAIT = 2  # seconds; rollouts that start before the engine has answered are not scheduled
 LEAST_DELAY, IDLE_DELAY = 0.005, 0.25  # between decisions: after an event, and with none
-MOST_HELD = 3600  # seconds for one attempt, and at most a quarter of its sandbox's lifetime
 MAX_ENDPOINTS = 256  # that are remembered; rows may name their own
 
 
@@ -98,7 +96,11 @@ class Scheduler:
                 policy.ready(entry, now)
             case events.Phase("held" | "model"):
                 policy.wants_model(entry, now)
-            case events.Replied(usage) if usage.prompt_tokens:
+            case events.Replied(usage, main=False):
+                policy.replied_aside(entry, usage.prompt_tokens + usage.completion_tokens)
+            case events.Replied(usage) if not usage.prompt_tokens:
+                policy.replied_without_usage(entry)
+            case events.Replied(usage):
                 policy.replied(entry, usage.prompt_tokens, usage.completion_tokens)
             case events.Phase("tools"):
                 policy.runs_tools(entry, now)
@@ -120,9 +122,7 @@ class Scheduler:
             servers = functools.partial(self._source.servers, config.endpoint)
             endpoint = self._endpoints[name] = ScheduledEndpoint(servers, self._cache_tokens, self._publish)
         endpoint.poll_if_due(self._client)
-        patience = endpoint.first_used + FIRST_POLL_WAIT - time.monotonic()
-        if not endpoint.policy and endpoint.polling and not endpoint.polling.done() and patience > 0:
-            await asyncio.wait([endpoint.polling], timeout=patience)
+        await endpoint.first_poll.wait()
         return endpoint
 
     def _new_entry(self, item: Item, rank: float) -> Entry:
@@ -132,8 +132,7 @@ class Scheduler:
         prefix = config.task_name, config.agent.name, hash(system)
         sizes = len(system) // BYTES_PER_TOKEN, (len(prompt) - len(system)) // BYTES_PER_TOKEN
         own = int(self._direct_tokens.value) if direct else 0
-        most_held = min(MOST_HELD, config.sandbox.lifetime / 4)
-        return Entry(item.log_id, (prefix, hash(prompt)), prefix, *sizes, rank, most_held, not direct, own)
+        return Entry(item.log_id, (prefix, hash(prompt)), prefix, *sizes, rank, item.max_held, not direct, own)
 
     def _release(self, rollout_id: str) -> None:
         if scheduled := self._scheduled.pop(rollout_id, None):
