@@ -29,6 +29,7 @@ pytestmark = pytest.mark.slow
 MB = 1 << 20
 NAMES = "abcd"
 BASE, OWN = 8 * MB, 4 * MB  # of random bytes, in the layer that all images share and in the one that each adds
+REPOSITORY = {"repo/.git/HEAD": b"", "repo/file": b"tracked"}
 
 
 def layer(files):
@@ -71,7 +72,7 @@ def push(folder, layers, target):
 @pytest.fixture(scope="module")
 def storage(tmp_path_factory):
     folder = tmp_path_factory.mktemp("registry")
-    base = layer({**small_system(), "base": random.Random(0).randbytes(BASE), "name": b"-"})
+    base = layer({**small_system(), "base": random.Random(0).randbytes(BASE), "name": b"-", **REPOSITORY})
     with registry(folder / "storage") as host:
         for name in NAMES:
             own = layer({"own": random.Random(name).randbytes(OWN), "name": name.encode()})
@@ -189,6 +190,7 @@ async def test_local_images_share_downloads_and_files(store):
     await store.use("a", "b")
     a, b = store.path("a"), store.path("b")
     assert (a / "rootfs/base").samefile(b / "rootfs/base")
+    assert (a / "rootfs/repo/file").stat().st_nlink == 1
     on_disk = int(subprocess.check_output(["du", "-s", "-B1", store.folder]).split()[0])
     assert await store.size() == pytest.approx(on_disk, rel=0.01)
     async with Sandbox(store.spec("a")) as sandbox:

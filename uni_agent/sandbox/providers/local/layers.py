@@ -56,8 +56,10 @@ def _link_equal_files(image: Path, relative: Path | None) -> int:
     counted: set[int] = set()  # files with several names
     while folders:
         folder, twin = folders.pop()
-        before = os.stat(folder)
-        for name in os.listdir(folder):
+        before, names = os.stat(folder), os.listdir(folder)
+        if ".git" in names:  # a new link changes a file's ctime, which git in a running sandbox takes for an edit
+            twin = None
+        for name in names:
             path, other = f"{folder}/{name}", twin and f"{twin}/{name}"
             ours, theirs = os.lstat(path), _status(other)
             if stat.S_ISDIR(ours.st_mode):
@@ -80,7 +82,7 @@ def _status(path: str | None) -> os.stat_result | None:
 
 
 def _link(path: str, ours: os.stat_result, other: str, theirs: os.stat_result, image: Path) -> bool:
-    """Make `path` a link to `other`, if a sandbox could not tell the two apart."""
+    """Make `path` a link to `other`, if the two have the same content, mode, owner and modification time."""
     if not stat.S_ISREG(ours.st_mode) or _looks(ours) != _looks(theirs):
         return False
     try:
