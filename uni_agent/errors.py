@@ -1,4 +1,4 @@
-"""What each failure means. A fault gets its kind where it arises, once, and the table here decides the rest."""
+"""The package's errors. A fault gets its kind where it is raised, and `POLICY` says how each kind is handled."""
 
 from __future__ import annotations
 
@@ -46,10 +46,12 @@ class Kind(StrEnum):
 
 @dataclass(frozen=True)
 class Policy:
+    """How faults of one kind are handled."""
+
     retry: bool = False  # try again, with a new sandbox and session
     run_wide: bool = False  # if the first rollouts all end this way, so will the rest
     halts: bool = False  # nothing can go on: the run stops, ready to resume
-    fix: str = ""
+    fix: str = ""  # advice that is shown with the error
 
 
 POLICY: dict[Kind, Policy] = {
@@ -99,7 +101,7 @@ class Fault(Exception):
 
 
 class Wrecked(Exception):
-    """The agent ruined its own work. It is graded where that is possible, else a wrong answer, and carries `flag`."""
+    """The agent broke its own sandbox or work. The rollout gets `flag`, and fails if it cannot be graded."""
 
     def __init__(self, flag: str, message: str) -> None:
         super().__init__(flag, message)

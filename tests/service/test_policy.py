@@ -82,7 +82,7 @@ def test_a_large_context_is_not_passed_over_by_small_ones():
 def test_no_hold_passes_its_limit():
     policy = Policy([Replica("a", 50_000)])
     waiting(policy, "endless", 40_000)
-    waiting(policy, "next", 40_000, most_held=100)
+    waiting(policy, "next", 40_000, max_held=100)
     assert (admitted(policy, 99), admitted(policy, 100), admitted(policy, 500)) == (
         [["endless"]],
         *[[["endless", "next"]]] * 2,

@@ -206,7 +206,7 @@ async def test_a_held_turn_takes_no_place_at_an_endpoint_that_has_asked_for_fewe
 async def test_a_sandbox_lives_long_enough_for_the_longest_hold(monkeypatch):
     async def script(service, _, episode):
         (entry,) = replicas(service)[0].admitted.values()
-        assert episode.sandbox.spec.lifetime == 4000 + entry.most_held == 5000
+        assert episode.sandbox.spec.lifetime == 4000 + entry.max_held == 5000
 
     await run_script(monkeypatch, script, sandbox={"runtime_timeout": 4000})
 

@@ -26,7 +26,7 @@ NO_COST = "--max-cost cannot be held, as the endpoint reports no cost. Give --pr
 
 
 class EarlyStop:
-    """Names the reason once the first rollouts launched have all failed for it, and the model has never answered."""
+    """Stops a run whose first rollouts all fail in the same way before the model has ever answered."""
 
     def __init__(self, count: int, n: int) -> None:
         self._size = min(count, max(5, 2 * n + 1))  # rollouts of three rows at least, so that no one row stops a run
@@ -128,7 +128,7 @@ class Batch:
             self._append({"type": "usage", "log_id": event.id, "usage": usage.to_json()})
 
     def _note_total_usage(self) -> None:
-        """So that a launch which is killed leaves what it had spent, to within a few seconds."""
+        """Write the usage so far to the journal, so that a killed launch loses only a few seconds of it."""
         if self.usage != self._journaled_usage:
             self._journaled_usage = self.usage
             self._append({"type": "usage", "usage": self.usage.to_json()})
@@ -185,7 +185,7 @@ class Batch:
             self.stop(str(error))
 
     def _with_saved_work(self, item: Item) -> Item:
-        """An agent whose grading failed, or was cut off, does not get a second go."""
+        """An agent whose grading failed, or was cut off, does not run again. Only its saved patch is graded."""
         if not self._resumed or not item.folder:
             return item
         saved = awaiting_grade(item.folder)

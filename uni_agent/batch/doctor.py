@@ -1,4 +1,4 @@
-"""A run's parts, tried one by one: its input, its providers, the first row's sandbox, and one tool call."""
+"""Tries a run's parts one by one: its input, its providers, the first row's sandbox, and one tool call."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ class Doctor:
         self._say = say
         self._status = 0
 
-    async def examine(self) -> int:
+    async def run(self) -> int:
         """The exit status: 2 for what the run would refuse, 1 for what would fail its rollouts."""
         service = self._job.service(os.urandom(8).hex())
         with self._job.plan(service) as plan:
@@ -50,11 +50,11 @@ class Doctor:
                 else:
                     by_gateway.append(row)
         if by_gateway:
-            await self._examine_engine(service, by_gateway)
+            await self._check_engine(service, by_gateway)
         self._say("Not ready: fix what failed." if self._status else "Ready.")
         return self._status
 
-    async def _examine_engine(self, service: Service, rows: list[RolloutConfig]) -> None:
+    async def _check_engine(self, service: Service, rows: list[RolloutConfig]) -> None:
         async with contextlib.AsyncExitStack() as stack:
 
             async def start() -> str:

@@ -104,7 +104,7 @@ class BatchRunner:
             self._batch.stop(reason)
 
     def _check_result_path(self) -> None:
-        """Find out now, not after hours."""
+        """Refuse a --result-path that cannot be written before any rollout runs."""
         if not self._options.result_path:
             return
         path = Path(self._options.result_path).expanduser()

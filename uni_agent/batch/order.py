@@ -20,7 +20,7 @@ from uni_agent.config import RolloutConfig
 from uni_agent.results.record import Record
 from uni_agent.sandbox import SandboxSpec
 
-MOST_SORTED = 500  # rows that are held in memory to be started first
+MAX_SORTED = 500  # rows that are held in memory to be started first
 AHEAD = 8  # rows whose images are pulled before their turn
 
 Row = tuple[str, RolloutConfig]  # after its uid
@@ -37,7 +37,7 @@ class Order:
             lengths[record.uid] = max(lengths.get(record.uid, 0), record.working_seconds)
         usual = sum(lengths.values()) / max(len(lengths), 1)
         long = (uid for uid in uids if lengths.get(uid, 0) > usual)
-        self._long = set(heapq.nlargest(MOST_SORTED, long, lengths.__getitem__))
+        self._long = set(heapq.nlargest(MAX_SORTED, long, lengths.__getitem__))
         self._rest = uids - self._long
         self._copy: IO[bytes] | None = None
         self._places: dict[str | None, list[tuple[int, int]]] = {}  # by image: each row's offset and size in the copy

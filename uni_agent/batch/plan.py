@@ -18,7 +18,7 @@ from uni_agent.sandbox import SandboxSpec, load_provider
 
 
 class Plan:
-    """Making one validates every selected row."""
+    """The rows that a run has selected. Creating a plan validates every one of them."""
 
     def __init__(self, data: Rows, options: RunOptions, resolver: Resolver, only: Container[str] | None = None) -> None:
         self._only = only
@@ -54,7 +54,7 @@ class Plan:
                 raise BadInput(f"tasks of the family '{name}' are graded in the agent's sandbox, and leave no patch.")
 
     def select(self) -> Iterator[tuple[str, str, dict[str, Any]]]:
-        """Each selected row after its uid and its place."""
+        """Yield (uid, place, row) for each selected row."""
         options, taken, self.left_out = self.options, 0, []
         wanted, seen = set(options.instance_ids), set()
         for uid, name, place, row in with_uids(self._data, self.resolver.config.entries):
@@ -75,7 +75,7 @@ class Plan:
 
 
 def with_uids(rows: Rows, entries: Mapping[str, Any]) -> Iterator[tuple[str, str, str, dict[str, Any]]]:
-    """Each row after its uid, its instance id and its place. `entries` is the task config, which may give the id."""
+    """Yield (uid, instance id, place, row) for each row. `entries` is the task config, which may give the id."""
     seen = Counter[str]()
     for place, row in rows:
         task = dig(row, *TASK.split("."))

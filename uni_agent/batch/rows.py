@@ -22,7 +22,7 @@ class FileRows:
         self._stamp = self._size_and_time()
 
     def __iter__(self) -> Iterator[tuple[str, dict[str, Any]]]:
-        """Each row, after its place in the file."""
+        """Yield (place in the file, row) for each row."""
         for record in files.records_in(self._file, self.name):
             if self._size_and_time() != self._stamp:
                 raise BadInput(f"{self.name} was changed while the run read it")

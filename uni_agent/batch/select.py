@@ -62,7 +62,7 @@ class Selection:
 
 
 def _find_sources(runs: Sequence[Run], data_paths: Sequence[str]) -> list[tuple[str, Run]]:
-    """Each run, after the file that has the very bytes which it ran on."""
+    """Pair each run with the data file whose content is exactly what it ran on."""
     digests: dict[str, str] = {}
 
     def digest(path: str) -> str:

@@ -21,14 +21,14 @@ def main(args: argparse.Namespace) -> int:
 
     doctor = Doctor(Job.of(flags.given(args)), lambda line: text.show([line]))
 
-    async def examine() -> int:
+    async def run() -> int:
         """SIGTERM stops its sandbox, as Ctrl-C does."""
-        task = asyncio.ensure_future(doctor.examine())
+        task = asyncio.ensure_future(doctor.run())
         asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, task.cancel)
         return await task
 
     try:
         with log_to_terminal():
-            return asyncio.run(examine())
+            return asyncio.run(run())
     except asyncio.CancelledError:
         return 130

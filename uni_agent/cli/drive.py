@@ -1,4 +1,4 @@
-"""Drive a launch from a terminal: signals, the summary, the command that resumes, and the exit status."""
+"""Run a batch from a terminal. This handles signals, the summary, the command that resumes, and the exit status."""
 
 from __future__ import annotations
 

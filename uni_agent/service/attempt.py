@@ -126,11 +126,11 @@ class _Stages:
                 else:
                     grade = await self._grade_in_place(sandbox, patch)
             except Wrecked as wreck:
-                grade = self._ruined(wreck)
+                grade = self._record_wreck(wreck)
             except Fault as fault:
                 if self.record.stop_reason != Stop.WRECKED or fault.policy.halts:
                     raise
-                grade = Grade(resolved=False)  # the agent took the sandbox down with it
+                grade = Grade(resolved=False)  # the agent has broken the sandbox
             flags = sandbox.provider.limits_reached() or killed
         return self._conclude(grade or await self._grade_in_fresh_sandbox(patch), flags)
 
@@ -182,7 +182,7 @@ class _Stages:
                 self.supervisor.replied(Usage(record.prompt_tokens, 0, record.completion_tokens))
             record.usage += self.supervisor.usage
         if episode.wreck:
-            self._ruined(episode.wreck)
+            self._record_wreck(episode.wreck)
         record.stop_reason = episode.stop.value
         work.messages, work.tools, work.answer = episode.messages, episode.tools, episode.answer
         self.task.answer = episode.answer
@@ -220,7 +220,7 @@ class _Stages:
         return await grading.repeat_if_killed(await run(), run, self.recorder.log)
 
     async def _run_tests_in_fresh_sandbox(self, patch: bytes | None) -> grading.TestRun:
-        """A grading sandbox that fails costs another grading, never another go for the agent."""
+        """If the grading sandbox fails, only the grading is repeated. The agent does not get another attempt."""
         tries = 0
         while True:
             sandbox = None
@@ -239,7 +239,7 @@ class _Stages:
                 self._flag("grading_retried")
                 await asyncio.sleep(retries.backoff(tries))
 
-    def _ruined(self, wreck: Wrecked) -> Grade:
+    def _record_wreck(self, wreck: Wrecked) -> Grade:
         self.recorder.log("wrecked", wreck.message)
         self._flag(wreck.flag)
         return Grade(resolved=False)

@@ -89,7 +89,7 @@ class Dispatcher:
         return await task
 
     async def check_provider(self, spec: SandboxSpec) -> None:
-        """One check serves all who ask. One that failed is made again for the next."""
+        """Check a provider once for all callers. A check that failed is repeated for the next caller."""
         key = f"{spec.provider} {spec.network} {spec.options.model_dump(exclude=set(RESOURCES))}"
         check = self._checks.get(key)
         if not check or (check.done() and (check.cancelled() or check.exception())):
@@ -129,7 +129,7 @@ class Dispatcher:
             rollout = self._in_flight[item.log_id] = _InFlight(item, task, rank, item.earlier_usage)
             self._publish(events.Started(**item.identity))
             try:
-                result = await self._attempt_until_settled(rollout)
+                result = await self._run_attempts(rollout)
             except asyncio.CancelledError:
                 if not rollout.stopped or task.uncancel():
                     self._publish(events.Cancelled(rollout.usage, **item.identity))
@@ -141,8 +141,8 @@ class Dispatcher:
         self._publish(events.Finished(result.record, result.fault, **item.identity))
         return result
 
-    async def _attempt_until_settled(self, rollout: _InFlight) -> Result:
-        """The verdict, or the last fault. A verdict is never tried again: that would be best-of-n."""
+    async def _run_attempts(self, rollout: _InFlight) -> Result:
+        """Return the first verdict, or the last fault. Only faults are retried: anything else would be best-of-n."""
         while True:
             rollout.attempts += 1
             result, item = await self._attempt(rollout), rollout.item

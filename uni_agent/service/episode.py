@@ -21,7 +21,7 @@ from uni_agent.sandbox import Sandbox
 @dataclass(frozen=True)
 class EpisodeResult:
     stop: Stop
-    wreck: Wrecked | None = None  # how the agent ruined its own work, if it did
+    wreck: Wrecked | None = None  # how the agent broke its sandbox or its work, if it did
     answer: str = ""
     messages: list[dict[str, Any]] = field(default_factory=list)  # in OpenAI's chat form, as are the tools
     tools: list[dict[str, Any]] = field(default_factory=list)
@@ -75,7 +75,6 @@ def _record_meter(meter: Meter, recorder: Recorder) -> None:
         record.prompt_tokens, record.completion_tokens = meter.usage.prompt_tokens, meter.usage.completion_tokens
     recorder.add_time("held", meter.held)
     recorder.add_time("queued", meter.queued)
-    recorder.add_time(
-        "model", -min(meter.held + meter.queued, record.seconds.get("model", 0))
-    )  # its steps counted both
+    # The agent's steps have counted both kinds of waiting as model time.
+    recorder.add_time("model", -min(meter.held + meter.queued, record.seconds.get("model", 0)))
     record.flags += meter.flags

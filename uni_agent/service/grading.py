@@ -36,7 +36,7 @@ async def run_tests(
     """Grade once. Raises a Fault if the sandbox died, or if the host disturbed tests that failed."""
     killed_before, lost_bash = sandbox.killed_commands, False
     try:
-        result = await _blame_host_first(sandbox, grade)
+        result = await _prefer_host_fault(sandbox, grade)
         if result.resolved:
             return TestRun(result)
         await sandbox.provider.check()
@@ -50,8 +50,8 @@ async def run_tests(
     return TestRun(with_flags(result, *limits), was_killed)
 
 
-async def _blame_host_first(sandbox: Sandbox, step: Callable[[], Awaitable[T]]) -> T:
-    """A task takes a script that fails for a lasting fault. If the sandbox knows a better reason, raise that."""
+async def _prefer_host_fault(sandbox: Sandbox, step: Callable[[], Awaitable[T]]) -> T:
+    """A task reports a failed script as a permanent fault. If the host was the cause, raise that fault instead."""
     try:
         return await step()
     except Fault as fault:
@@ -63,7 +63,7 @@ async def _blame_host_first(sandbox: Sandbox, step: Callable[[], Awaitable[T]]) 
 async def prepare(sandbox: Sandbox, steps: Callable[[], Awaitable[None]]) -> None:
     """Set a sandbox up. No agent has run in it yet, so a script that was killed is worth another attempt."""
     try:
-        await _blame_host_first(sandbox, steps)
+        await _prefer_host_fault(sandbox, steps)
     except Fault as fault:
         if fault.kind is Kind.SETUP_FAILED and sandbox.killed_commands and not sandbox.provider.limits_reached():
             raise Fault(Kind.SANDBOX_START, f"a signal ended the set-up: {fault}") from None
@@ -73,7 +73,7 @@ async def prepare(sandbox: Sandbox, steps: Callable[[], Awaitable[None]]) -> Non
 async def take_patch(sandbox: Sandbox, take: Callable[[], Awaitable[bytes | None]]) -> bytes | None:
     """Take the agent's patch. If that fails in a sandbox that the agent has filled up, the agent is to blame."""
     try:
-        return await _blame_host_first(sandbox, take)
+        return await _prefer_host_fault(sandbox, take)
     except Fault as fault:
         if fault.policy.retry or fault.policy.halts or not (limits := sandbox.provider.limits_reached()):
             raise

@@ -86,6 +86,8 @@ class SessionSource(Protocol):
 
 @dataclass(frozen=True)
 class Attempt:
+    """One try at a rollout, as it is given to an executor."""
+
     item: Item
     number: int  # from 1, in this launch
     grading_tries: int
@@ -104,7 +106,7 @@ class Attempt:
 
 @dataclass(frozen=True)
 class Decision:
-    """The scheduler's word on an attempt. It stands until the next, and never stops a request in flight."""
+    """What the scheduler allows an attempt. It holds until the next decision, and never stops a request in flight."""
 
     may_call_model: bool
     replica: str  # as SessionOptions.replica of the gateway
@@ -123,6 +125,8 @@ class Work:
 
 @dataclass(frozen=True)
 class Result:
+    """How an attempt or a rollout ended. `fault` is set if the outcome is `error`."""
+
     record: Record
     fault: Fault | None = None
     work: Work = field(default_factory=Work, repr=False)  # empty unless the item has `keep_work`

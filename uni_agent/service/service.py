@@ -67,7 +67,7 @@ class Service:
         self._stack = contextlib.AsyncExitStack()
 
     def resolver_for(self, config: TaskConfigFile, model_name: str | None = None) -> Resolver:
-        """What turns rows into rollout configs under this task config. A caller of `submit` may have several."""
+        """A resolver of rows for this task config. A caller of `submit` may use several task configs at once."""
         endpoint = self.mode.endpoints.endpoint
         endpoint = dataclasses.replace(endpoint, model_name=model_name or endpoint.model_name)
         return Resolver(config, endpoint, label=self._label, outage_timeout=self.options.outage_timeout)
@@ -80,16 +80,16 @@ class Service:
 
     @contextlib.asynccontextmanager
     async def running(
-        self, most_rollouts: int | None = None, sandboxes: Iterable[SandboxSpec] = ()
+        self, max_rollouts: int | None = None, sandboxes: Iterable[SandboxSpec] = ()
     ) -> AsyncIterator[Self]:
-        """As `async with service`, for a caller who knows what is coming.
+        """The same as `async with service`, for a caller that knows its rollouts in advance.
 
-        No more workers and gateways start than `most_rollouts` need. The providers of `sandboxes` are checked first.
+        No more workers and gateways start than `max_rollouts` need. The providers of `sandboxes` are checked first.
         """
         if self._running:
             raise BadInput("this Service is running already. Enter its `async with` block once.")
         options = self.options
-        concurrency = min(options.concurrency, most_rollouts or options.concurrency)
+        concurrency = min(options.concurrency, max_rollouts or options.concurrency)
         settings = ExecutorSettings(concurrency, options.outage_timeout, options.pause_timeout, options.prices)
         layout.make_log_dir(options.log_folder)
         dispatcher = Dispatcher(self.mode, concurrency, self.publish)
@@ -107,7 +107,7 @@ class Service:
                     self._running = None
 
     def metrics(self) -> Metrics:
-        """They are kept from the first call on."""
+        """The service's Prometheus metrics. Counting starts when this is first called."""
         from uni_agent.service.metrics import Metrics
 
         self._metrics = self._metrics or Metrics(self.activity)
@@ -193,7 +193,7 @@ class Service:
                 log.exception("on_event raised an exception for a '%s' event. The rollouts go on.", event.type)
 
     async def _numbered(self, rows: Iterable[Row] | AsyncIterable[Row]) -> AsyncIterator[tuple[int, Row]]:
-        """Of a list, which costs nothing to look through, the rows that are known to be long come first."""
+        """Yield each row with its number. If `rows` is a list, those that are known to be long come first."""
         numbers = itertools.count(1)
         if isinstance(rows, AsyncIterable):
             async for row in rows:

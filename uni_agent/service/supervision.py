@@ -112,7 +112,7 @@ class AttemptSupervisor(Supervisor):
             yield
 
     async def _wait_if_held(self) -> None:
-        """The scheduler sees to it that no hold lasts for ever."""
+        """This wait needs no time limit, as the scheduler ends each hold after `Item.max_held` seconds."""
         if held := not self._admitted.is_set():
             self.enter("held")
             await self._admitted.wait()

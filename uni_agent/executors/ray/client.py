@@ -92,7 +92,7 @@ class WorkerClient:
         async def send_all() -> None:
             while self._commands:
                 batch, self._commands = self._commands, []
-                await self.call_if_alive("obey", batch)
+                await self.call_if_alive("run_commands", batch)
 
         self._commands.append((command, args))
         if not self._sending or self._sending.done():

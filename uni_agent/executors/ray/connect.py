@@ -19,7 +19,7 @@ from uni_agent.executors.ray import in_ray_job
 
 log = logging.getLogger("uni_agent")
 STARTS = 3
-LEAST_CPUS = 32  # only bookkeeping, but TransferQueue and verl wait in silence when theirs do not fit
+MIN_CPUS = 32  # only bookkeeping, but TransferQueue and verl wait in silence when theirs do not fit
 
 # Ray reads some of these when it is imported. What the user has set stands.
 ALWAYS = {
@@ -113,7 +113,7 @@ def _initialise(stack: contextlib.ExitStack, actor_logs: bool) -> None:
             return
         os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
         with _without_api_server():
-            ray.init("local", num_cpus=max(os.cpu_count() or 1, LEAST_CPUS), include_dashboard=False, **quiet)
+            ray.init("local", num_cpus=max(os.cpu_count() or 1, MIN_CPUS), include_dashboard=False, **quiet)
     except Exception as error:  # noqa: BLE001 - Ray raises bare Exceptions here
         problem, doing = (BadInput, f"join Ray at {address}") if address else (_NoStart, "start Ray")
         raise problem(f"cannot {doing}: {error}\nFix that, or run without Ray: --workers 0.") from None

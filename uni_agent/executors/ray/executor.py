@@ -163,7 +163,7 @@ class RayExecutor:
 
     def _no_workers(self) -> Fault:
         reason = "the executor is closed" if self._closed else next(iter(self._fleet.given_up.values()))
-        return Fault(Kind.NO_WORKERS, f"no Ray worker can be had: {str(reason).rstrip('.')}")
+        return Fault(Kind.NO_WORKERS, f"no Ray worker is available: {str(reason).rstrip('.')}")
 
 
 def _count(number: int, noun: str) -> str:

@@ -1,4 +1,4 @@
-"""Keeps a number of workers alive, spread over the nodes, and sweeps up after those that die."""
+"""Keeps a number of workers alive, spread over the nodes, and removes the sandboxes of those that die."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ class Fleet:
         on_report: Callable[[WorkerClient, list[Event]], None],
         on_change: Callable[[], None],
     ) -> None:
-        """Making it starts the workers."""
+        """Creating a fleet starts its workers."""
         self.size = size
         self.workers: list[WorkerClient] = []
         self.sandboxes: list[SandboxSpec] = []  # whose providers a new worker checks on its node
@@ -72,8 +72,8 @@ class Fleet:
             except (BadInput, Fault) as problem:
                 failures += 1
                 # Bad input on a node ends a run that has not begun. Later, another node may do.
-                hopeless = isinstance(problem, BadInput) and not before
-                if hopeless or failures >= STARTS or isinstance(problem.__cause__, TimeoutError):
+                is_fatal = isinstance(problem, BadInput) and not before
+                if is_fatal or failures >= STARTS or isinstance(problem.__cause__, TimeoutError):
                     self.given_up[place] = problem
                     self._on_change()
                 await asyncio.sleep(retries.backoff(min(failures, 10), most=60))
@@ -82,7 +82,7 @@ class Fleet:
                 return worker
 
     async def _start_worker(self, before: Node | None) -> WorkerClient:
-        """On the node with the fewest. Among equals on the one it had `before`, where there is sweeping to do."""
+        """Use the node with the fewest workers. Among equals prefer `before`, which has the dead worker's sandboxes."""
         try:
             nodes = await live_nodes()
             node = min(nodes, key=lambda each: (self._failures[each.id], self._placed[each.id], each != before))
@@ -120,7 +120,7 @@ class Fleet:
         self._unswept = []
 
     async def _sweep(self, dead: WorkerClient, worker: WorkerClient | None) -> None:
-        """By `worker` if it can, else from here, which still reaches a cloud's sandboxes and this machine's."""
+        """Remove a dead worker's sandboxes through `worker`, or else from here, which reaches cloud and local ones."""
         try:
             async with asyncio.timeout(SWEEP_TIMEOUT):
                 if worker:

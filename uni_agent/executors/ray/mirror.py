@@ -1,4 +1,4 @@
-"""An attempt's files, from a worker's own disk to the driver's log folder, while they are being written."""
+"""Copies an attempt's files from a worker's own disk to the driver's log folder, while they are being written."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ def _is_log(name: str) -> bool:
 
 
 class Mirror:
-    """A log folder of one attempt's own."""
+    """A temporary log folder for one attempt on a worker."""
 
     def __init__(self, log_id: str, prefix: str) -> None:
         self.log_dir = Path(tempfile.mkdtemp(prefix=prefix))

@@ -1,4 +1,4 @@
-"""What to say when a clone runs on a machine that lacks one of its dependencies."""
+"""The error message for a machine that runs this code without one of its dependencies."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""An object of ours in an actor, on a node that need not have this package."""
+"""Runs one of our objects in a Ray actor, on a node that need not have this package installed."""
 
 from __future__ import annotations
 

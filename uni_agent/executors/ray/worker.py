@@ -45,7 +45,7 @@ class Worker:
         self._tasks: dict[str, asyncio.Task[Result]] = {}
         self._mirrors: dict[str, Mirror] = {}
         self._report = Report()
-        self._has_news = asyncio.Event()
+        self._report_due = asyncio.Event()
         self._janitor = Janitor()
         self._pause: PauseState = 0, False
         self._next_scan = 0.0  # of the files of attempts that are still running
@@ -72,14 +72,14 @@ class Worker:
             attempt = dataclasses.replace(attempt, item=dataclasses.replace(item, log_dir=mirror.log_dir))
         self._janitor.watch(item.config.sandbox)
         task = self._tasks[item.log_id] = asyncio.create_task(self._executor.run(attempt))
-        task.add_done_callback(lambda _: self._has_news.set())
+        task.add_done_callback(lambda _: self._report_due.set())
 
     async def pause(self, pause: PauseState) -> None:
         """Returns once no model request is in flight."""
         self._set_pause(pause)
         await self._executor.pausing.drained()
 
-    async def obey(self, commands: list[tuple[str, tuple[Any, ...]]]) -> None:
+    async def run_commands(self, commands: list[tuple[str, tuple[Any, ...]]]) -> None:
         """Call the methods that need no answer, in order."""
         for name, arguments in commands:
             getattr(self, f"_{name}")(*arguments)
@@ -103,14 +103,14 @@ class Worker:
 
     def _publish(self, event: Event) -> None:
         self._report.events.append(event)
-        self._has_news.set()
+        self._report_due.set()
 
     async def report(self) -> Report:
         """Wait for something to report. The driver always has one such call open."""
         with contextlib.suppress(TimeoutError):
-            await asyncio.wait_for(self._has_news.wait(), REPORT_INTERVAL)
+            await asyncio.wait_for(self._report_due.wait(), REPORT_INTERVAL)
             await asyncio.sleep(EVENT_DELAY)
-        self._has_news.clear()
+        self._report_due.clear()
         report, self._report = self._report, Report()
         if scan := time.monotonic() >= self._next_scan:
             self._next_scan = time.monotonic() + REPORT_INTERVAL / 2

@@ -1,6 +1,6 @@
-"""Keeps a run's gateways alive behind one address that never changes, though theirs do.
+"""Restarts a run's gateways when they die, and gives attempts one fixed address at which to get a session.
 
-POST /sessions  a session on the next gateway that lives
+POST /sessions  a session on the next live gateway
 POST /texts     the text of each of a list of token ids
 GET /health     200 while any gateway reaches an engine
 """
@@ -56,23 +56,23 @@ def check_model(settings: Settings) -> TokenText:
 class GatewayPool:
     sessions: GatewaySessions
 
-    def __init__(self, settings: Settings, launch: Launcher, count: int, text: TokenText, patience: float) -> None:
-        """It listens on the settings' host. A request for a session waits `patience` seconds for a live gateway."""
+    def __init__(self, settings: Settings, launch: Launcher, count: int, text: TokenText, timeout: float) -> None:
+        """It listens on the settings' host. A request for a session waits `timeout` seconds for a live gateway."""
         self._settings = settings
         self._launch = launch
         self._count = count
         self._text = text
-        self._patience = patience
+        self._timeout = timeout
         self._live: dict[int, Admin] = {}
         self._turn = itertools.count()
-        self._keepers: list[asyncio.Task[None]] = []
+        self._supervisors: list[asyncio.Task[None]] = []
         self._server: web.AppRunner | None = None
 
     async def __aenter__(self) -> Self:
         try:
             started = [asyncio.get_running_loop().create_future() for _ in range(self._count)]
-            self._keepers = [asyncio.create_task(self._keep(*each)) for each in enumerate(started)]
-            waiting: set[asyncio.Future[Any]] = {*started, *self._keepers}
+            self._supervisors = [asyncio.create_task(self._keep_alive(*each)) for each in enumerate(started)]
+            waiting: set[asyncio.Future[Any]] = {*started, *self._supervisors}
             while not all(each.done() for each in started):
                 done, waiting = await asyncio.wait(waiting, return_when=asyncio.FIRST_COMPLETED)
                 for each in done:
@@ -86,12 +86,12 @@ class GatewayPool:
     async def __aexit__(self, *_: object) -> None:
         if self._server:
             await self._server.cleanup()
-        for keeper in self._keepers:
-            keeper.cancel()
-        await asyncio.gather(*self._keepers, return_exceptions=True)
+        for supervisor in self._supervisors:
+            supervisor.cancel()
+        await asyncio.gather(*self._supervisors, return_exceptions=True)
 
     async def healthy(self) -> bool:
-        """With no gateway alive it is true: they are on their way back, and their sessions are lost in any case."""
+        """Whether any gateway reaches an engine. It is also true while all are restarting, which is no outage."""
         probes = [asyncio.create_task(gateway.healthy()) for gateway in self._live.values()]
         try:
             for probe in asyncio.as_completed(probes):
@@ -102,7 +102,7 @@ class GatewayPool:
             for each in probes:
                 each.cancel()
 
-    async def _keep(self, number: int, started: asyncio.Future[None]) -> None:
+    async def _keep_alive(self, number: int, started: asyncio.Future[None]) -> None:
         while True:
             try:
                 async with self._launch() as running:
@@ -139,14 +139,14 @@ class GatewayPool:
         listener = socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
         await web.SockSite(self._server, listener, backlog=4096).start()
         url = f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
-        self.sessions = GatewaySessions(url, self._settings.admin_key, self._patience + 2 * ANSWER_TIMEOUT)
+        self.sessions = GatewaySessions(url, self._settings.admin_key, self._timeout + 2 * ANSWER_TIMEOUT)
 
     async def _health(self, _: web.Request) -> web.Response:
         return web.Response(status=200 if await self.healthy() else 503)
 
     async def _create(self, request: web.Request) -> web.Response:
         options = SessionOptions(**await self._body(request))
-        deadline = time.monotonic() + self._patience
+        deadline = time.monotonic() + self._timeout
         while True:
             if gateways := list(self._live.values()):
                 try:
@@ -156,7 +156,7 @@ class GatewayPool:
                 except BadInput as problem:
                     raise web.HTTPBadRequest(text=str(problem)) from None
             if time.monotonic() > deadline:
-                raise web.HTTPServiceUnavailable(text=f"no gateway has answered for {self._patience:g} s")
+                raise web.HTTPServiceUnavailable(text=f"no gateway has answered for {self._timeout:g} s")
             await asyncio.sleep(0.1)
 
     async def _texts(self, request: web.Request) -> web.Response:

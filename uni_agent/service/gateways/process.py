@@ -32,18 +32,18 @@ async def gateway_process(settings: Settings) -> AsyncIterator[Running]:
         start_new_session=True,  # Ctrl-C is for the run, which still needs its gateways while it stops
     )
     assert process.stdin and process.stdout
-    patience = 0
+    timeout = 0
     try:
         process.stdin.write(orjson.dumps(dataclasses.asdict(settings)) + b"\n")
         answer = orjson.loads(await process.stdout.readline() or b"{}")
         if "url" not in answer:
             raise BadInput(answer.get("error") or f"a gateway ended with status {await process.wait()} as it started.")
-        patience = STOP_TIMEOUT
+        timeout = STOP_TIMEOUT
         yield Running(answer["url"], lambda: _pass_on_log(process))
     finally:
         process.stdin.close()
         try:
-            await asyncio.wait_for(process.wait(), patience)
+            await asyncio.wait_for(process.wait(), timeout)
         except TimeoutError:
             with contextlib.suppress(ProcessLookupError):
                 process.kill()
@@ -86,7 +86,7 @@ def _main() -> None:
 
     collect_cycles_rarely()
     with open(os.dup(1), "wb", buffering=0) as answers:
-        os.dup2(2, 1)  # what a library prints is no answer
+        os.dup2(2, 1)  # so that what a library prints does not mix with the answers
         uvloop.run(_serve(Settings(**orjson.loads(sys.stdin.buffer.readline())), answers))
 
 

@@ -20,7 +20,7 @@ log = logging.getLogger("uni_agent")
 POLL_INTERVAL = 5
 FIRST_POLL_WAIT = 2  # seconds; if no size is known by then, rollouts start unscheduled until one is
 FAILED_POLLS = 2  # in a row, after which a replica gets no rollouts
-UNEVEN = 0.8  # the share of their caches that can be counted on when another balancer spreads the rollouts
+BALANCED_SHARE = 0.8  # the share of their caches that can be counted on when another balancer spreads the rollouts
 
 
 class ScheduledEndpoint:
@@ -82,7 +82,7 @@ class ScheduledEndpoint:
             self.policy = Policy([])
             log.info("Scheduling by the KV cache: %s tokens", " + ".join(f"{size:,}" for size in sizes.values()))
         if not self.we_place:
-            sizes, up = {"": int(sum(sizes.values()) * (UNEVEN if len(sizes) > 1 else 1))}, {"": True}
+            sizes, up = {"": int(sum(sizes.values()) * (BALANCED_SHARE if len(sizes) > 1 else 1))}, {"": True}
         replicas = {replica.name: replica for replica in self.policy.replicas}
         for name, size in sizes.items():
             replica = replicas.setdefault(name, Replica(name, size))

@@ -12,7 +12,7 @@ FILL = 0.95  # of a cache. The rest is for the blocks of finished rollouts, whic
 PLANNED_FILL = 0.9  # up to which the forecast of growth may go when one more is admitted
 LONG_TOOL = 4  # a tool call is long if it has this many model calls' time left
 SIBLING_LEAD = 16  # a replica takes a row's further rollouts until it has this many more than another
-LEAST_AHEAD = 8  # sandboxes that are started ahead of need
+MIN_AHEAD = 8  # sandboxes that are started ahead of need
 
 _by_rank = attrgetter("rank")
 
@@ -128,18 +128,18 @@ class Policy:
         reserved: set[Replica] = set()
         left = []
         for entry in waiting:
-            overdue = entry.held_seconds + now - entry.since >= entry.most_held
+            overdue = entry.held_seconds + now - entry.since >= entry.max_held
             if len(reserved) == len(loads) and not overdue:
                 left.append(entry)
                 continue
-            replica = self._home(entry, loads) or _roomiest(loads, () if overdue else reserved)
+            replica = self._home(entry, loads) or _least_loaded(loads, () if overdue else reserved)
             if overdue or (replica not in reserved and _fits(entry, replica, loads[replica])):
                 self._admit(entry, replica, loads[replica], now)
             else:
                 reserved.add(replica)
                 left.append(entry)
         for entry in list(left) if len(reserved) < len(loads) else ():  # a replica with room has nothing else to do
-            replica = _roomiest(loads, reserved)
+            replica = _least_loaded(loads, reserved)
             if not _fits(entry, replica, loads[replica]):
                 break
             self._admit(entry, replica, loads[replica], now)
@@ -165,7 +165,7 @@ class Policy:
         room = sum(max(FILL * replica.capacity - load.peak, 0) for replica, load in loads.items())
         fitting = room / max(next(iter(loads.values())).cost(queued[0]))
         turnover = self._setup_seconds.value / self._agent_seconds.value if self._agent_seconds.value else 1
-        wanted = fitting + max(LEAST_AHEAD * len(loads), (admitted + fitting) * (0.25 + 2 * turnover))
+        wanted = fitting + max(MIN_AHEAD * len(loads), (admitted + fitting) * (0.25 + 2 * turnover))
         for entry in queued[: max(int(wanted) - ahead, 0)]:
             entry.state, entry.since = State.STARTING, now
             self._changed[entry.id] = entry
@@ -186,13 +186,13 @@ class Policy:
 
 
 def _may_hold(entry: Entry) -> bool:
-    return entry.can_hold and entry.held_seconds < entry.most_held
+    return entry.can_hold and entry.held_seconds < entry.max_held
 
 
 def _fits(entry: Entry, replica: Replica, load: Load) -> bool:
     return not replica.admitted or load.peak_with(entry) <= PLANNED_FILL * replica.capacity
 
 
-def _roomiest(loads: dict[Replica, Load], without: Iterable[Replica]) -> Replica:
+def _least_loaded(loads: dict[Replica, Load], without: Iterable[Replica]) -> Replica:
     replicas = [replica for replica in loads if replica not in without]
     return min(replicas, key=lambda replica: loads[replica].peak / replica.capacity)

@@ -28,7 +28,7 @@ class Entry:
     prefix_tokens: int
     row_tokens: int
     rank: float  # the lowest goes first
-    most_held: float = 3600  # seconds in all. It then runs whether it fits or not
+    max_held: float = 3600  # seconds in all. It then runs whether it fits or not
     can_hold: bool = True  # between turns. If not, its turns are not reported either
     own_tokens: int = 0
     side_tokens: int = 0  # by which another conversation of its, such as a sub-agent's, is larger than the main one

@@ -21,7 +21,7 @@ from uni_agent.service.scheduling.policy import Policy
 from uni_agent.service.scheduling.replica import Entry, State
 
 BYTES_PER_TOKEN = 3  # on the high side, so that a part which is not shared is not taken for one that is
-LEAST_DELAY, IDLE_DELAY = 0.005, 0.25  # between decisions: after an event, and with none
+MIN_DELAY, IDLE_DELAY = 0.005, 0.25  # between decisions: after an event, and with none
 MAX_ENDPOINTS = 256  # that are remembered; rows may name their own
 
 
@@ -50,7 +50,7 @@ class Scheduler:
         self._scheduled: dict[str | None, _Scheduled] = {}
         self._direct_tokens = Average(16_000, 64)  # the context of an agent whose turns we do not see
         self._timer: asyncio.TimerHandle | None = None
-        self._delay = LEAST_DELAY
+        self._delay = MIN_DELAY
         self._soon = False  # whether the timer is set to `_delay`
         self._client = aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(total=10))
 
@@ -153,7 +153,7 @@ class Scheduler:
                 endpoint.poll_if_due(self._client)
                 for entry in endpoint.policy.decide(time.monotonic()):
                     self._carry_out(self._scheduled[entry.id])
-        self._soon, self._delay = False, max(LEAST_DELAY, 20 * (time.thread_time() - began))
+        self._soon, self._delay = False, max(MIN_DELAY, 20 * (time.thread_time() - began))
         if self._scheduled:
             self._timer = asyncio.get_running_loop().call_later(max(IDLE_DELAY, self._delay), self._decide)
 
