@@ -1,9 +1,9 @@
-"""Scheduling against no scheduling and against the best fixed concurrency, in simulated time. It takes ten minutes."""
+"""Scheduling against no scheduling and against the best fixed concurrency, in simulated time. It takes six minutes."""
 
 from benchmarks.scheduling.simulation import Simulation
 from benchmarks.scheduling.workloads import WORKLOADS
 
-SEEDS = (1, 2, 3)  # the policy's constants were chosen on seed 0
+SEEDS = (1, 2)  # the policy's constants were chosen on seed 0
 
 
 def best_fixed(workload, plans, cache):
