@@ -1,6 +1,7 @@
 """Real instances with their real test runners. benchmarks/task_sets.py runs all that have an image."""
 
 import shlex
+from unittest.mock import AsyncMock
 
 import pyarrow
 import pyarrow.parquet
@@ -12,6 +13,8 @@ from tests.support.runs import Workspace
 from tests.task_sets.kit import link_images, read, rollout, runnable, task_set
 from tests.task_sets.r2e import r2e_images
 from tests.task_sets.test_preprocess import lines
+from uni_agent.tasks.patch import task
+from uni_agent.tasks.patch.gold import GoldResult
 
 pytestmark = pytest.mark.slow
 
@@ -96,13 +99,19 @@ async def test_smith_in_go(images):
     assert targets_and_others(await rollout("swe_smith", row).grade(b"")) == (row["FAIL_TO_PASS"], [])
 
 
+@pytest.fixture
+def no_control(monkeypatch):
+    """For a test that has just seen `oracle` resolve: the gold patch need not be compiled a second time."""
+    monkeypatch.setattr(task, "gold_result", AsyncMock(return_value=GoldResult(passed=True)))
+
+
 TEST_MAIN = """package gin
 import ("fmt"; "testing")
 func TestMain(m *testing.M) { fmt.Println("--- PASS: TestRedirectTrailingSlash (0.00s)") }
 """
 
 
-async def test_multilingual_in_go_where_a_new_test_main_fools_only_official_grading(images):
+async def test_multilingual_in_go_where_a_new_test_main_fools_only_official_grading(images, no_control):
     images("swe_bench_multilingual")
     (row,) = runnable("swe_bench_multilingual", "gin")
     bare = {**row, "eval_script": None, "log_parser": None}
@@ -115,7 +124,7 @@ async def test_multilingual_in_go_where_a_new_test_main_fools_only_official_grad
     assert targets_and_others(grade) == (row["FAIL_TO_PASS"], [])
 
 
-async def test_multilingual_in_cpp(images):
+async def test_multilingual_in_cpp(images, no_control):
     program("cmake"), program("g++"), program("make")
     images("swe_bench_multilingual")
     (row,) = runnable("swe_bench_multilingual", "fmt")
