@@ -10,7 +10,7 @@ import aiohttp
 from tests.support import qwen
 from tests.support.engine import ScriptedEngine
 from uni_agent.gateway import Gateway, SessionOptions, Settings
-from uni_agent.gateway.settings import load_template
+from uni_agent.gateway.settings import load_format
 
 SCHEMA = {"type": "object", "properties": {"command": {"type": "string"}, "timeout": {"type": "integer"}}}
 TOOLS = [{"type": "function", "function": {"name": "bash", "description": "Run it.", "parameters": SCHEMA}}]
@@ -20,7 +20,7 @@ LS = qwen.call_text("qwen3_coder", "bash", command="cd /testbed && ls")
 
 @functools.cache
 def template(name):
-    return load_template(Settings(str(qwen.checkpoint(name)), qwen.PARSERS[name]))
+    return load_format(Settings(str(qwen.checkpoint(name))))
 
 
 def user(text):
@@ -69,10 +69,10 @@ class Rig:
 @contextlib.asynccontextmanager
 async def rig(script=(), name="qwen3_coder", given=None, **settings):
     async with ScriptedEngine(script) as engine, aiohttp.ClientSession() as http:
-        settings = {"tool_parser": qwen.PARSERS[name], "engine_urls": [engine.url]} | settings
+        settings = {"engine_urls": [engine.url]} | settings
         gateway = Gateway(Settings(str(qwen.checkpoint(name)), **settings), given)
         # Qwen's vocabulary takes a second to load, so the tests share each loaded template.
-        with mock.patch("uni_agent.gateway.exchange.load_template", return_value=template(name)):
+        with mock.patch("uni_agent.gateway.exchange.load_format", return_value=template(name)):
             await gateway.start()
         try:
             made = Rig(gateway, engine, http)

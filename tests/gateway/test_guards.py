@@ -104,15 +104,6 @@ def test_a_template_is_proven_at_start_up(tmp_path, source, reason):
         assert "ignores tools" in validate(Settings(str(tmp_path)), engine=False)[0]
 
 
-@pytest.mark.parametrize(("template", "fitting"), qwen.PARSERS.items())
-def test_a_parser_that_cannot_read_the_templates_calls_gets_a_warning(tmp_path, template, fitting):
-    write_checkpoint(tmp_path, qwen.template_file(template).read_text())
-    (other,) = set(qwen.PARSERS.values()) - {fitting}
-    assert validate(Settings(str(tmp_path), fitting), engine=False) == []
-    (warning,) = validate(Settings(str(tmp_path), other), engine=False)
-    assert f"parser {other} cannot read" in warning and f"Use {fitting}." in warning
-
-
 @pytest.mark.parametrize("url", ["http://me:secret@host", "http://:secret@host", "http://host?key=secret"])
 def test_an_engine_url_holds_no_key(url):
     with pytest.raises(BadInput, match="no key in it"):

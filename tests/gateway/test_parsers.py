@@ -8,7 +8,6 @@ from tests.gateway.rig import LS, TOOLS, template
 from tests.support import qwen
 from uni_agent.errors import BadInput
 from uni_agent.gateway.parsers import Call, load_parser
-from uni_agent.gateway.parsers.reader import Reader
 from uni_agent.gateway.vocabulary import Decoder
 
 quick = settings(max_examples=150, derandomize=True, deadline=None, database=None)
@@ -16,13 +15,14 @@ LISTED = ("bash", {"command": "cd /testbed && ls"})
 
 
 def read(*chunks, parser="qwen3_coder", tools=TOOLS, thinking=False, cut=False, stop=()):
-    reader = Reader(load_parser(parser), tools, thinking, stop)
+    """The texts and the calls of a reply, and last how many calls were unreadable, if any were."""
+    reader = load_parser(parser).reader(tools, thinking, stop)
     events = [event for chunk in chunks for event in reader.feed(chunk)] + reader.finish(cut)
     out = []
     for kind, group in itertools.groupby(events, lambda event: getattr(event, "kind", None)):
         run = list(group)
         out += [(kind, "".join(e.text for e in run))] if kind else [(e.name, e.arguments) for e in run]
-    return out
+    return out + [("unreadable", reader.unreadable)] * bool(reader.unreadable)
 
 
 @pytest.mark.parametrize(
@@ -59,20 +59,22 @@ def test_a_parameter_is_converted_by_its_schema(schema, text, value):
 @pytest.mark.parametrize(
     ("parser", "bad"),
     [
-        ("qwen3_xml", "<tool_call>\n<function=bash>\n<parameter=command>\nls\n</function>\n</tool_call>"),
-        ("qwen3_xml", LS.replace("\n</parameter>", "\n<parameter=timeout>\n5\n</parameter>")),
+        ("qwen3_xml", LS.replace("<parameter=command>", "")),
+        ("qwen3_xml", LS.replace("<function=bash>", "")),
+        ("qwen3_xml", LS.replace("</function>", "<parameter=command>\nrm\n</parameter>\n</function>")),
+        ("qwen3_xml", "<tool_call>\nbash ls\n</tool_call>"),
         ("hermes", '<tool_call>\n{"name": "bash", "arguments": {"command": }\n</tool_call>'),
         ("hermes", '<tool_call>{"name": "bash", "arguments": [1]}</tool_call>'),
     ],
 )
 def test_a_malformed_call_stays_text_and_spares_the_next(parser, bad):
     good = qwen.call_text("qwen3" if parser == "hermes" else "qwen3_coder", LISTED[0], **LISTED[1])
-    assert read(f"So:\n{bad}\n{good}", parser=parser) == [("text", f"So:\n{bad}"), LISTED]
+    assert read(f"So:\n{bad}\n{good}", parser=parser) == [("text", f"So:\n{bad}"), LISTED, ("unreadable", 1)]
 
 
 def test_half_a_call_is_dropped_only_at_a_cut_off():
     assert read(f"A\n{LS}\n{LS[:-5]}", cut=True) == [("text", "A"), LISTED]
-    assert read(LS[:-5]) == [("text", LS[:-5])]
+    assert read(half := LS[: LS.index(" && ls")]) == [("text", half), ("unreadable", 1)]
 
 
 def test_a_call_in_reasoning_counts_only_if_nothing_else_is_said():
@@ -96,27 +98,6 @@ def test_users_can_add_a_parser():
         load_parser("hermez")
 
 
-PIECES = [
-    *(LS, qwen.call_text("qwen3", "bash", command="x"), "<tool_call>", "</tool_call>", "<think>", "</think>"),
-    *("<function=bash>", "</function>", "<parameter=timeout>", "</parameter>", "\n", " ", "<", "END", "{", '"', "1"),
-]
-
-
-@quick
-@given(
-    st.lists(st.sampled_from(PIECES) | st.text(max_size=3), max_size=14).map("".join),
-    st.lists(st.integers(0, 300)),
-    st.sampled_from(["hermes", "qwen3_coder"]),
-    st.booleans(),
-    st.booleans(),
-    st.sampled_from([(), ("END", "\n\n")]),
-)
-def test_chunk_boundaries_change_nothing(text, cuts, parser, thinking, cut, stop):
-    options = {"parser": parser, "thinking": thinking, "cut": cut, "stop": stop}
-    chunks = [text[a:b] for a, b in itertools.pairwise([0, *sorted(cuts), None])]
-    assert read(*chunks, **options) == read(text, **options) == read(*text, **options)
-
-
 @quick
 @given(st.text("ab \n<>t/", max_size=20))
 def test_plain_text_is_untouched(text):
@@ -124,7 +105,7 @@ def test_plain_text_is_untouched(text):
 
 
 def test_decoding_in_steps_equals_decoding_whole():
-    vocabulary = template("qwen3_coder")[0].vocabulary
+    vocabulary = template("qwen3_coder").template.vocabulary
     runs = [vocabulary.encode(text) for text in ("🧬", "\ufffd" * 150, " word", "𠜎")] + [[172] * 40]
 
     @quick

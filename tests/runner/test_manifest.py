@@ -37,3 +37,11 @@ def test_a_changed_gateway_setting_is_refused_on_resume(tmp_path, name):
         given[name] = {"tool_parser": "qwen3_coder", "max_model_len": 200}[name]
     with pytest.raises(BadInput, match=f"gateway.{name}"):
         check_resumable(run, planned(space, **given)[1]["manifest"], plan, 1)
+
+
+def test_a_run_stored_with_the_old_default_parser_resumes_with_no_flag(tmp_path):
+    space = Workspace(tmp_path)
+    plan, about = planned(space, model_path="m", tool_parser="qwen3_coder")
+    unset = planned(space, model_path="m")[1]["manifest"]
+    assert about["manifest"]["gateway"] != unset["gateway"]
+    check_resumable(Run("r", plan.rows, about=about), unset, plan, 1)

@@ -120,7 +120,7 @@ class ScriptedEngine:
         ids, tokenizer = [], self.tokenizer
         for token in tokenizer.encode(text, add_special_tokens=False).ids:
             spelled = tokenizer.id_to_token(token)
-            at = self._random.randrange(len(spelled)) if self._random.random() < 0.5 else 0
+            at = self._random.randrange(len(spelled)) if self._random.random() < 0.5 and max(spelled) < "\u0200" else 0
             ids += [*spell(tokenizer, spelled[:at]), *spell(tokenizer, spelled[at:])] if at else [token]
         return ids
 

@@ -41,13 +41,18 @@ def template_file(name):
     return _packages() / f"trl/chat_templates/{name}.jinja"
 
 
+def byte_letters():
+    """The letter with which a byte-level tokenizer spells each byte."""
+    visible = [*range(33, 127), *range(161, 173), *range(174, 256)]
+    letters = {byte: chr(byte) for byte in visible}
+    return letters | {byte: chr(256 + at) for at, byte in enumerate(sorted(set(range(256)) - set(visible)))}
+
+
 def _build_tokenizer(folder):
     """Written as plain JSON in the format of published checkpoints, which tokenizers 1.x reads but does not save."""
     lines = (_packages() / "dashscope/resources/qwen.tiktoken").read_text().splitlines()
     ranks = {base64.b64decode(token): int(rank) for token, rank in map(str.split, lines)}
-    visible = [*range(33, 127), *range(161, 173), *range(174, 256)]
-    letters = {byte: chr(byte) for byte in visible}
-    letters |= {byte: chr(256 + at) for at, byte in enumerate(sorted(set(range(256)) - set(visible)))}
+    letters = byte_letters()
     spelled = {token: token.decode("latin-1").translate(letters) for token in ranks}
     merges = sorted(
         (rank, ranks[token[:at]], ranks[token[at:]], spelled[token[:at]], spelled[token[at:]])

@@ -34,7 +34,7 @@ def installed(monkeypatch, **packages):
 
 def test_defaults_and_other_names(monkeypatch):
     given = options("--max-samples 3")
-    assert (given.model_path, given.limit, given.engine, given.tool_parser) == ("m", 3, "vllm", "qwen3_coder")
+    assert (given.model_path, given.limit, given.engine, given.tool_parser) == ("m", 3, "vllm", None)
     assert (given.tensor_parallel_size, given.gpus, given.gpu_memory_utilization) == (4, 8, 0.9)
     monkeypatch.setenv("TOOL_PARSER", "hermes")
     monkeypatch.setenv("MODEL", "other")

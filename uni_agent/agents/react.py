@@ -21,6 +21,7 @@ NOTES = {
     Ending.CUT_OFF: CUT_OFF_NOTE,
     Ending.LOST_CALL: "The tool call in your last reply could not be read, so nothing was run. Call the tool again.",
 }
+ONE_OF_SEVERAL = "A tool call in your last reply could not be read, so only the others were run. Make that call again."
 
 
 class ReactConfig(AgentConfig):
@@ -60,7 +61,7 @@ class ReactAgent(Agent[ReactConfig]):
             return Stop.MAX_TOKENS
         if self._cut_offs >= MAX_CUT_OFFS and self.config.model.max_tokens_per_turn:
             return Stop.MAX_TOKENS
-        if reply.ending is not Ending.GOOD:
+        if reply.ending is not Ending.GOOD or (reply.unreadable_calls and not reply.calls):
             _tell(episode, chat, reply)
             return None
         return await self._act(episode, chat, tools, reply) if reply.calls else Stop.FINISHED
@@ -102,13 +103,16 @@ class ReactAgent(Agent[ReactConfig]):
                 return Stop.SUBMITTED
             if self._timeouts > self.config.timeout_budget:
                 return Stop.TIMEOUT_BUDGET
+        if reply.unreadable_calls:
+            episode.recorder.message("user", ONE_OF_SEVERAL)
+            results.append({"role": "user", "content": ONE_OF_SEVERAL})
         chat.add(results)
         return None
 
 
 def _tell(episode: Episode, chat: Chat, reply: Reply) -> None:
     """Tell the model why nothing of its reply was run. Servers want a result for each call."""
-    note = NOTES[reply.ending]
+    note = NOTES.get(reply.ending, NOTES[Ending.LOST_CALL])
     for call in reply.calls:
         episode.recorder.observe(call.id, f"Error: {note}")
     if not reply.calls:

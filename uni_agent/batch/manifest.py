@@ -97,7 +97,7 @@ def check_resumable(run: Run, manifest: dict[str, Any], plan: Plan, n: int) -> N
     changes += _differences("the regraded run", before.get("regraded_from"), now.get("regraded_from"))
     changes += _differences("the predictions' hash", before.get("predictions_sha256"), now.get("predictions_sha256"))
     changes += _differences("the model", before["model"], now["model"])
-    changes += _differences("gateway", before.get("gateway"), now.get("gateway"))
+    changes += _differences("gateway", _gateway(before), _gateway(now))
     for name in before["config"].keys() & now["config"].keys():
         changes += _differences(name, before["config"][name], now["config"][name])
     if n < run.n:
@@ -105,6 +105,12 @@ def check_resumable(run: Run, manifest: dict[str, Any], plan: Plan, n: int) -> N
     if changes:
         listed = "".join(f"\n  {change}" for change in changes[:20])
         raise BadInput(f"run '{run.run_id}' cannot be resumed:{listed}\nUndo that, or choose a new --run-id.")
+
+
+def _gateway(manifest: dict[str, Any]) -> dict[str, Any]:
+    """The first release stored qwen3_coder where no parser was asked for, so that name equals none."""
+    settings = manifest.get("gateway") or {}
+    return {name: value for name, value in settings.items() if (name, value) != ("tool_parser", "qwen3_coder")}
 
 
 def _differences(key: str, before: Any, now: Any) -> Iterator[str]:

@@ -17,7 +17,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.epilog = "UNI_AGENT_ADMIN_KEY holds the key to the admin routes, and UNI_AGENT_ENGINE_KEY the engine's."
     add = parser.add_argument
     add("--model-path", required=True, metavar="M", help="the checkpoint: a Hugging Face id or a folder")
-    add("--tool-parser", default="qwen3_coder", help="qwen3_coder (the default), qwen3_xml, hermes or module:Class")
+    add("--tool-parser", help="vLLM's name for it, or module:Class; by default it is chosen from the checkpoint")
     add("--engine", default="vllm", help="vllm (the default), sglang, cpu or module:Class")
     add("--engine-url", action="append", default=[], metavar="URL", help="an engine server's root; once per replica")
     add("--host", default="127.0.0.1", help="the address to listen on (%(default)s)")

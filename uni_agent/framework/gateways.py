@@ -42,9 +42,11 @@ class GatewayConfig:
     @classmethod
     def of(cls, config: Any, client: Any) -> GatewayConfig:
         model, rollout = config.actor_rollout_ref.model, config.actor_rollout_ref.rollout
+        is_default = rollout.multi_turn.format == "hermes"  # verl's default, which says nothing of the checkpoint
         settings = Settings(
             model_path=model.get("tokenizer_path") or model.path,
-            tool_parser=rollout.multi_turn.format,
+            tool_parser=None if is_default else rollout.multi_turn.format,
+            fallback_parser="hermes" if is_default else Settings.fallback_parser,
             chat_template_kwargs=dict(config.data.get("apply_chat_template_kwargs") or {}),
         )
         engine = VerlEngine(client, rollout.name, rollout.max_model_len, rollout.get("logprobs_mode"))

@@ -24,7 +24,7 @@ from uni_agent.framework.options import GPU_ENGINES, VerlOptions, check_installe
 from uni_agent.framework.settings import read_settings
 from uni_agent.framework.verl_config import RUNNER, build_config, context_length
 from uni_agent.gateway import Settings
-from uni_agent.gateway.settings import load_template
+from uni_agent.gateway.settings import load_format
 from uni_agent.model import Endpoint, ModelConfig
 from uni_agent.service.gateways.endpoints import GatewayEndpoints, short_name
 from uni_agent.service.item import Item, Result, SessionSource, Work
@@ -76,7 +76,8 @@ class _OwnVerl(GatewayEndpoints):
         options, free = self._options, resources.free_resources()
         resources.check_queue(options)
         resources.check_room(options, free)
-        context = context_length(options, models, load_template(Settings(options.model_path))[1])
+        chat = load_format(Settings(options.model_path, options.tool_parser, chat_template=options.chat_template))
+        context = context_length(options, models, chat.max_model_len)
         self._build_config = functools.partial(
             build_config, options, models[0], context, resources.storage_units(options, free)
         )

@@ -10,7 +10,7 @@ from pydantic import Field, model_validator
 from uni_agent.batch.options import RunOptions
 from uni_agent.errors import BadInput
 from uni_agent.gateway.engines import engine_class
-from uni_agent.gateway.parsers import load_parser
+from uni_agent.gateway.parsers import check_name
 from uni_agent.schema import Count
 from uni_agent.service.options import MAX_GATEWAYS, Flag, PathText
 
@@ -69,7 +69,7 @@ class VerlOptions(RunOptions):
 
 
 def check_installed(options: VerlOptions) -> None:
-    load_parser(options.tool_parser)
+    check_name(options.tool_parser)
     engine_class(options.engine)
     if absent := [name for name in EXTRA if not importlib.util.find_spec(name)]:
         raise BadInput(f"run-verl needs {', '.join(absent)}. Install the extra: pip install 'uni-agent[verl]'.")

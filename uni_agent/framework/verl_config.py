@@ -78,7 +78,7 @@ def _rollout(options: VerlOptions, model: ModelConfig) -> dict[str, Any]:
         "gpu_memory_utilization": options.gpu_memory_utilization,
         "calculate_log_probs": True,
         "enable_rollout_routing_replay": options.enable_rollout_routing_replay,
-        "multi_turn": {"enable": True, "format": options.tool_parser},
+        "multi_turn": {"enable": True, "format": options.tool_parser or "auto"},
         "agent": {"agent_loop_manager_class": ADAPTER},
         "custom": {"agent_framework": framework},
     }

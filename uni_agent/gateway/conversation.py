@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import re
+import secrets
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -9,6 +11,7 @@ from typing import Any, Literal
 from uni_agent import jsontext
 
 Json = dict[str, Any]
+_HOLDS_SAMPLED_ID = re.compile("call_[0-9a-f]{24}_((?:[0-9a-f]{2})+)")
 
 
 @dataclass(slots=True)
@@ -25,6 +28,16 @@ class Call:
         except ValueError:
             value = None
         return value if isinstance(value, dict) else {"input": self.arguments}
+
+
+def new_call_id(sampled: str = "") -> str:
+    """An id that no other call has. It holds the one that the model wrote, if any, which its result must show."""
+    return "call_" + secrets.token_hex(12) + (f"_{sampled.encode().hex()}" if sampled else "")
+
+
+def sampled_call_id(call_id: str) -> str:
+    found = _HOLDS_SAMPLED_ID.fullmatch(call_id)
+    return bytes.fromhex(found[1]).decode(errors="replace") if found else call_id
 
 
 @dataclass(slots=True)
@@ -50,6 +63,23 @@ class Request:
     template_kwargs: Json = field(default_factory=dict)
     instructions: int = 0  # how many of the first messages came from outside the body's list of messages
 
+    def __post_init__(self) -> None:
+        for index, message in enumerate(self.messages):
+            if len(message.calls) > 1:
+                self._sort_results(index + 1, {call.id: at for at, call in enumerate(message.calls)})
+
+    def _sort_results(self, start: int, order: dict[str, int]) -> None:
+        """Most templates show results by position, so they go in the calls' order. One that names no call stays put."""
+        messages, places = self.messages, []
+        for at in range(start, len(messages)):
+            if messages[at].role == "assistant":
+                break
+            if messages[at].role == "tool" and messages[at].call_id in order:
+                places.append(at)
+        results = sorted((messages[at] for at in places), key=lambda result: order[result.call_id])
+        for at, result in zip(places, results, strict=True):
+            messages[at] = result
+
 
 @dataclass(slots=True)
 class TextDelta:
@@ -68,10 +98,12 @@ class ReplyEnd:
     stop_text: str | None
     seconds: float = 0  # for which the engine wrote; 0 if it did not stream
     cached_tokens: int = 0  # of the prompt; 0 if the engine does not say
+    unreadable_calls: int = 0
 
-    def timing(self) -> Json:
-        """A key for `usage`, by which the agent's clock counts the writing of calls, which no client sees."""
-        return {"writing_seconds": round(self.seconds, 2)} if self.seconds >= 0.05 else {}
+    def extra_usage(self) -> Json:
+        """Our own keys of `usage`. By the first, the agent's clock counts the writing of held-back calls."""
+        timing = {"writing_seconds": round(self.seconds, 2)} if self.seconds >= 0.05 else {}
+        return timing | ({"unreadable_calls": self.unreadable_calls} if self.unreadable_calls else {})
 
 
 class ApiError(Exception):

@@ -5,18 +5,26 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import math
-import secrets
 import time
 from array import array
 from collections.abc import AsyncGenerator, Iterator
 from dataclasses import dataclass
 
-from uni_agent.gateway.conversation import Call, Event, Message, PromptTooLong, ReplyEnd, Request, TextDelta
+from uni_agent.gateway.conversation import (
+    Call,
+    Event,
+    Message,
+    PromptTooLong,
+    ReplyEnd,
+    Request,
+    TextDelta,
+    new_call_id,
+)
 from uni_agent.gateway.engines import Engine, EngineError, Generation, Output, Overflow, Prompt, Segment
 from uni_agent.gateway.parsers import load_parser
-from uni_agent.gateway.parsers.reader import THINK, Reader
+from uni_agent.gateway.parsers.reader import Reader
 from uni_agent.gateway.session import Fingerprint, Position, Session, Turn
-from uni_agent.gateway.settings import Settings, load_template
+from uni_agent.gateway.settings import Settings, load_format
 from uni_agent.gateway.vocabulary import Decoder
 
 _LONGEST_GAP = 2.0  # seconds between two outputs that count as writing; the rest of a longer gap is a stall
@@ -33,8 +41,8 @@ class Model:
     def __init__(self, settings: Settings, engine: Engine) -> None:
         self.settings = settings
         self.engine = engine
-        self.parser = load_parser(settings.tool_parser)
-        self.template, self._stated_length = load_template(settings)
+        chat = load_format(settings)
+        self.template, self.parser, self._stated_length = chat.template, load_parser(chat.parser), chat.max_model_len
 
     @property
     def max_len(self) -> int:
@@ -102,20 +110,17 @@ class Exchange:
         """Render and tokenize what is new. Returns the prompt's length, estimated if it is far above the context."""
         template, request, position = self._model.template, self._request, self._position
         kwargs = request.template_kwargs | self._model.settings.chat_template_kwargs
-        ids = []
         if position.turn is None:
             text = template.first(request.messages, request.tools, kwargs)
         else:
-            calls = request.messages[position.start - 1].calls
-            text = template.after(calls, request.messages[position.start :], request.tools, kwargs)
-            if position.turn.sampled.ids[-1] != template.end_token_id:  # it was cut off, or ended in another stop token
-                ids.append(template.end_token_id)
+            last_id, calls = position.turn.sampled.ids[-1], request.messages[position.start - 1].calls
+            text = template.after(last_id, calls, request.messages[position.start :], request.tools, kwargs)
         enough = 8 * self._model.max_len
         if len(text) > 2 * enough and (some := len(await self._model.encode(text[:enough]))) > self._model.max_len:
             self.prompt_tokens = len(self._history) + some * len(text) // enough
             return self.prompt_tokens
-        self._given = Segment(array("I", ids + await self._model.encode(text)))
-        self._thinking = text.rstrip().endswith(THINK)
+        self._given = Segment(array("I", await self._model.encode(text)))
+        self._thinking = self._model.parser.opens_reasoning(text)
         self.prompt_tokens = len(self._history) + len(self._given.ids)
         return self.prompt_tokens
 
@@ -161,7 +166,7 @@ class Exchange:
             stop_ids=model.template.stop_ids,
             stream=request.stream or bool(request.stop),
         )
-        reader = Reader(model.parser, request.tools if request.may_call else [], self._thinking, request.stop)
+        reader = model.parser.reader(request.tools if request.may_call else [], self._thinking, request.stop)
         decoder = Decoder(model.template.vocabulary)
         held: list[Event] = []
         try:
@@ -209,6 +214,7 @@ class Exchange:
             reasoning_tokens=len(sample.ids) if reasoning else self._reasoning_tokens,
             stop_text=reader.stop_text,
             seconds=sample.seconds,
+            unreadable_calls=0 if cut_off else reader.unreadable,
             cached_tokens=max(0, min(sample.cached_tokens, self.prompt_tokens - 1)),
         )
         return events
@@ -218,7 +224,7 @@ class Exchange:
         for event in events:
             last = merged[-1] if merged else None
             if isinstance(event, Call):
-                event = Call(event.name, event.arguments, "call_" + secrets.token_hex(12))
+                event = Call(event.name, event.arguments, new_call_id(event.id))
             elif isinstance(last, TextDelta) and last.kind == event.kind:
                 last.text += event.text
                 continue

@@ -14,7 +14,7 @@ from uni_agent.gateway.conversation import ApiError, Json
 from uni_agent.gateway.engines import engine_class
 from uni_agent.gateway.engines.replicas import HttpEngine
 from uni_agent.gateway.logprobs import explain
-from uni_agent.gateway.parsers import BUILTIN, load_parser
+from uni_agent.gateway.parsers import check_name
 from uni_agent.gateway.wire.fields import SAMPLING, count, optional, read_sampling
 
 if TYPE_CHECKING:
@@ -26,7 +26,7 @@ class Settings:
     """Can be pickled, to start the same gateway in other processes."""
 
     model_path: str
-    tool_parser: str = "qwen3_coder"
+    tool_parser: str | None = None  # None: chosen from the checkpoint
     engine: str = "vllm"  # unused, as are the next two, when the gateway is given an Engine object
     engine_urls: Sequence[str] = ()
     engine_key: str | None = field(default=None, repr=False)
@@ -40,6 +40,7 @@ class Settings:
     session_ttl: float = 4 * 3600
     keep_alive: float = 5
     max_body_bytes: int = 32 * 2**20
+    fallback_parser: str = "qwen3_coder"  # chosen if the chat template shows no calls
 
     def __post_init__(self) -> None:
         if not 0 <= self.port <= 65535:
@@ -65,35 +66,34 @@ def _is_root(url: str) -> bool:
         return False
 
 
-def load_template(settings: Settings) -> tuple[Template, int | None]:
-    """The checked chat template, and the context length that the checkpoint states."""
+@dataclass(frozen=True)
+class ChatFormat:
+    """How a checkpoint's conversations are written and read."""
+
+    template: Template
+    parser: str
+    max_model_len: int | None  # as the checkpoint states it
+
+
+def load_format(settings: Settings) -> ChatFormat:
+    """Raises BadInput if the chat template cannot be extended, or if the tool parser cannot read its calls."""
+    from uni_agent.gateway.choosing import choose_parser
     from uni_agent.gateway.template import Template
 
+    check_name(settings.tool_parser)
     checkpoint = read_checkpoint(settings.model_path, settings.chat_template)
     template = Template(checkpoint, settings.model_path)
-    if template.written_call and settings.tool_parser in BUILTIN:
-        fitting = [name for name in BUILTIN if _parses(name, template.written_call)]
-        if settings.tool_parser not in fitting:
-            template.warnings.append(
-                f"The tool parser {settings.tool_parser} cannot read calls as the chat template of "
-                f"{settings.model_path} writes them, so the model's calls will stay text and no tool will run. "
-                f"Use {fitting[0] if fitting else 'a parser of your own'}."
-            )
-    return template, checkpoint.max_model_len
-
-
-def _parses(name: str, text: str) -> bool:
-    parser = load_parser(name)
-    return bool(parser.parse(text.partition(parser.start)[2].partition(parser.end)[0], {}))
+    parser = choose_parser(template, settings.tool_parser, settings.fallback_parser, settings.model_path)
+    return ChatFormat(template, parser, checkpoint.max_model_len)
 
 
 def validate(settings: Settings, engine: bool = True) -> list[str]:
     """Raise BadInput for what would stop a gateway from starting, and return warnings. Loads no weights and opens
     no connection to an engine. With `engine=False`, the settings' engine is not looked at."""
-    load_parser(settings.tool_parser)
+    check_name(settings.tool_parser)
     if engine:
         engine_class(settings.engine).from_settings(settings)
-    return load_template(settings)[0].warnings
+    return load_format(settings).template.warnings
 
 
 async def describe_logprobs(settings: Settings) -> str:

@@ -9,13 +9,14 @@ import bisect
 import json
 import re
 import secrets
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from uni_agent.errors import BadInput
 from uni_agent.gateway.checkpoint import Checkpoint
+from uni_agent.gateway.parsers.base import any_of
 
-_MARKUP = re.compile(r"<.+>|\[.+\]")
+_MARKUP = re.compile(r"<.+>|\[.+\]|\uff5c.+\uff5c")
 _ADDED_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 
 
@@ -42,8 +43,8 @@ class Vocabulary:
         shielded = {*self.control, *markup}
         if any(token.normalized and token.content in shielded for token in added.values()):
             tokenizer = _match_before_normalizing(tokenizer, shielded)
-        self._control = _any_of(self.control)
-        self._control_or_markup = _any_of(shielded)
+        self._control = any_of(self.control)
+        self._control_or_markup = any_of(shielded)
         self._mark = secrets.token_hex(12)
         steps = [normalizers.Replace(self._mark, ""), tokenizer.normalizer]
         tokenizer.normalizer = normalizers.Sequence([step for step in steps if step is not None])
@@ -164,7 +165,3 @@ def _is_version_1(tokenizer: Any) -> bool:
 
 def _added_tokens(tokenizer: Any) -> dict[int, Any]:
     return dict(tokenizer.compile().added_tokens if _is_version_1(tokenizer) else tokenizer.get_added_tokens_decoder())
-
-
-def _any_of(texts: Iterable[str]) -> re.Pattern[str]:
-    return re.compile("|".join(map(re.escape, sorted(texts, key=len, reverse=True))) or "(?!)")

@@ -134,6 +134,9 @@ class ModelLink:
             self._fitter.answered(sent, reply, server)
             if reply.refusal:
                 self.meter.flag("refusal")
+            if reply.unreadable_calls:
+                self.meter.unreadable_calls += reply.unreadable_calls
+                self.meter.flag("unreadable_call")
         unproven = offers_tools and not server.has_called
         if unproven and (problem := await tool_support.problem_shown_by(reply, sent, server, self._send)):
             raise Fault(Kind.MODEL_TOOLS, f"{self.endpoint}: {problem}")

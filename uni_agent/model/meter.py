@@ -18,6 +18,7 @@ class Meter:
     usage: Usage = field(default_factory=Usage)
     held: float = 0  # seconds in which the service held a request back
     queued: float = 0  # seconds of waiting for the endpoint: for tokens, and in back-offs and outages
+    unreadable_calls: int = 0
     flags: list[str] = field(default_factory=list)  # for the rollout's record
 
     def add(self, usage: Usage, *, main: bool = True) -> None:

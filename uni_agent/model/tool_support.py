@@ -34,7 +34,7 @@ async def problem_shown_by(
 ) -> str | None:
     """A weak model's plain text or garbled call is no sign."""
     server.has_called |= bool(reply.calls)
-    if reply.calls or reply.ending is not Ending.GOOD:
+    if reply.calls or reply.unreadable_calls or reply.ending is not Ending.GOOD:
         return None
     tools: list[Json] = request.settings["tools"]
     name = _unparsed_call(reply.text)

@@ -57,6 +57,7 @@ class Record:
     # The rest is of the last attempt.
     signs: list[str] | None = None  # of why it failed; see `failures.GROUPS`. None in records of the first release
     steps: int = 0
+    unreadable_calls: int = 0
     prompt_tokens: int = 0
     completion_tokens: int = 0
     seconds: dict[str, float] = field(default_factory=dict)  # sandbox_start, setup, model, tools, grading, total

@@ -78,3 +78,4 @@ def _record_meter(meter: Meter, recorder: Recorder) -> None:
     # The agent's steps have counted both kinds of waiting as model time.
     recorder.add_time("model", -min(meter.held + meter.queued, record.seconds.get("model", 0)))
     record.flags += meter.flags
+    record.unreadable_calls = meter.unreadable_calls

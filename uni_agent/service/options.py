@@ -66,9 +66,10 @@ class GatewayOptions(Config):
         BeforeValidator(_listed),
         Flag("URL", "an engine server's root; once for each replica", repeated=True),
     ] = ()
-    tool_parser: Annotated[str, Flag("NAME", "qwen3_coder (the default), hermes or module:Class [TOOL_PARSER]")] = (
-        Field(default_factory=lambda: os.environ.get("TOOL_PARSER") or "qwen3_coder")
-    )
+    tool_parser: Annotated[
+        str | None,
+        Flag("NAME", "vLLM's name for it, or module:Class; unset, it is chosen from the checkpoint [TOOL_PARSER]"),
+    ] = Field(default_factory=lambda: os.environ.get("TOOL_PARSER") or None)
     gateway_count: Annotated[
         Count | None, Flag("N", "gateway processes (one for each 64 rollouts in flight, at most 4)")
     ] = Field(None, le=MAX_GATEWAYS)

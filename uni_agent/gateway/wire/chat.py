@@ -80,7 +80,7 @@ class Chat(Wire):
             "total_tokens": self.prompt_tokens + ending.tokens,
             "prompt_tokens_details": {"cached_tokens": ending.cached_tokens},
             "completion_tokens_details": {"reasoning_tokens": ending.reasoning_tokens},
-            **ending.timing(),
+            **ending.extra_usage(),
         }
 
     def _delta(self, delta: Json, finish: str | None = None) -> bytes:

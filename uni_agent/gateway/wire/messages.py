@@ -62,13 +62,12 @@ class Messages(Wire):
         return out + self._delta(f"{kind}_delta", kind, event.text)
 
     def end(self, ending: ReplyEnd) -> bytes:
-        usage = self._usage(ending.tokens, ending.cached_tokens) | ending.timing()
-        delta = {"type": "message_delta", "delta": _stop(ending), "usage": usage}
+        delta = {"type": "message_delta", "delta": _stop(ending), "usage": self._final_usage(ending)}
         return self._stop() + named_event(delta) + named_event({"type": "message_stop"})
 
     def whole(self, ending: ReplyEnd) -> Json:
         self._stop()
-        return self._message(self._blocks, self._usage(ending.tokens, ending.cached_tokens)) | _stop(ending)
+        return self._message(self._blocks, self._final_usage(ending)) | _stop(ending)
 
     def fail(self, problem: ApiError) -> bytes:
         return named_event(self.error(problem))
@@ -104,6 +103,9 @@ class Messages(Wire):
 
     def _event(self, kind: str, **fields: object) -> bytes:
         return named_event({"type": kind, "index": len(self._blocks) - 1, **fields})
+
+    def _final_usage(self, ending: ReplyEnd) -> Json:
+        return self._usage(ending.tokens, ending.cached_tokens) | ending.extra_usage()
 
     def _usage(self, tokens: int, cached: int) -> Json:
         """In this API, `input_tokens` leaves out those that were cached."""

@@ -101,7 +101,7 @@ class Responses(Wire):
             "output_tokens": ending.tokens,
             "output_tokens_details": {"reasoning_tokens": ending.reasoning_tokens},
             "total_tokens": self.prompt_tokens + ending.tokens,
-            **ending.timing(),
+            **ending.extra_usage(),
         }
         details = {"reason": "max_output_tokens"} if status == "incomplete" else None
         return self._response(status, self._items) | {"usage": usage, "incomplete_details": details}

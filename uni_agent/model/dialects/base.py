@@ -89,6 +89,11 @@ class Reply:
     refusal: bool = False  # the model declined the task
     ending: Ending = Ending.BROKEN  # the link sets this, by `ending_of`
 
+    @property
+    def unreadable_calls(self) -> int:
+        """The calls that the model tried to make and that never arrived. The gateway counts them in `usage`."""
+        return count((self.body.get("usage") or {}).get("unreadable_calls")) or int(self.ending is Ending.LOST_CALL)
+
 
 def is_models_own(reason: object) -> bool:
     """Whether a reply that ended with this word was ended by the model or its cap, and not by a failure."""

@@ -24,8 +24,7 @@ from aiohttp import web
 
 from uni_agent.errors import BadInput, Fault
 from uni_agent.gateway import Admin, SessionOptions, Settings
-from uni_agent.gateway.parsers import load_parser
-from uni_agent.gateway.settings import load_template
+from uni_agent.gateway.settings import load_format
 from uni_agent.service.gateways.sessions import GatewaySessions
 
 log = logging.getLogger("uni_agent")
@@ -46,8 +45,7 @@ TokenText = Callable[[int], str]
 
 def check_model(settings: Settings) -> TokenText:
     """Refuse a parser or checkpoint that no gateway could start with. Loads no weights."""
-    load_parser(settings.tool_parser)
-    template, _ = load_template(settings)
+    template = load_format(settings).template
     for warning in template.warnings:
         log.warning("%s", warning)
     return functools.cache(lambda token: template.vocabulary.decode([token]))

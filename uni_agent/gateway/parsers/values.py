@@ -1,54 +1,40 @@
-"""Calls as tags: <tool_call><function=f><parameter=p>value</parameter></function></tool_call>."""
+"""Reads the values of a call's arguments: as JSON, or as plain text whose type the tool's schema gives."""
 
 from __future__ import annotations
 
 import ast
 import contextlib
 import json
-import re
 import warnings
-from collections.abc import Mapping
 from typing import Any
 
 from uni_agent import jsontext
-from uni_agent.gateway.conversation import Call, Json
+from uni_agent.gateway.conversation import Json
 
-_FUNCTION = re.compile(r"\s*<function=([^<>\n]+)>")
-_FUNCTION_END = re.compile(r"\s*</function>\s*")
-_PARAMETER = re.compile(r"\s*<parameter=([^<>\n]+)>")
-_PARAMETER_END = re.compile(r"</parameter>(?=\s*(?:<parameter=|</function>))")
-_LINE_OPENS_PARAMETER = re.compile(r"^<parameter=([^<>\n]+)>", re.MULTILINE)
-_NEXT_CALL = re.compile(r"</tool_call>\s*<tool_call>")
+WORDS = {"true": True, "false": False, "null": None, "none": None}
+UNREADABLE = (ValueError, SyntaxError, TypeError, RecursionError, MemoryError)
 _TYPES = {bool: "boolean", int: "integer", float: "number", list: "array", dict: "object", str: "string"}
-_WORDS = {"true": True, "false": False, "null": None, "none": None}
+_DECODER = json.JSONDecoder(strict=False)
 
 
-class Qwen3Coder:
-    start = "<tool_call>"
-    end = "</tool_call>"
+def read_object(text: str, at: int) -> tuple[Json, int] | None:
+    """The JSON object that begins at `at`, and where it ends."""
+    if not text.startswith("{", at):
+        return None
+    try:
+        end = _DECODER.raw_decode(text, at)[1]
+        return jsontext.loads(text[at:end]), end
+    except UNREADABLE:
+        return None
 
-    def parse(self, body: str, schemas: Mapping[str, Json]) -> list[Call]:
-        calls, at = [], 0
-        while function := _FUNCTION.match(body, at):
-            name, at = function[1].strip(), function.end()
-            schema = schemas.get(name, {})
-            known = schema["properties"] if isinstance(schema.get("properties"), dict) else {}
-            arguments = {}
-            while parameter := _PARAMETER.match(body, at):
-                end = _PARAMETER_END.search(body, parameter.end())
-                if end is None:
-                    return []
-                key, at = parameter[1].strip(), end.end()
-                text = body[parameter.end() : end.start()].removeprefix("\n").removesuffix("\n")
-                if _NEXT_CALL.search(text) or any(inner in known for inner in _LINE_OPENS_PARAMETER.findall(text)):
-                    return []  # its own closing tag is missing, and it has swallowed what came next
-                arguments[key] = _convert(text, _types(known.get(key), schema))
-            closing = _FUNCTION_END.match(body, at)
-            if closing is None or not name:
-                return []
-            calls.append(Call(name, arguments))
-            at = closing.end()
-        return calls if at == len(body) else []
+
+def properties(schema: Json) -> Json:
+    found = schema.get("properties")
+    return found if isinstance(found, dict) else {}
+
+
+def by_schema(text: str, key: str, schema: Json) -> Any:
+    return _convert(text, _types(properties(schema).get(key), schema))
 
 
 def _types(schema: Any, root: Json) -> set[str]:
@@ -82,7 +68,7 @@ def _convert(text: str, types: set[str]) -> Any:
         return text
     try:
         value = _literal(text.strip())
-    except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+    except UNREADABLE:
         return text
     if value is None:
         return None if "null" in types or "string" not in types else text
@@ -96,8 +82,8 @@ def _convert(text: str, types: set[str]) -> Any:
 
 def _literal(text: str) -> Any:
     """JSON, or a Python literal, which is how the template itself writes True and None."""
-    if text.lower() in _WORDS:
-        return _WORDS[text.lower()]
+    if text.lower() in WORDS:
+        return WORDS[text.lower()]
     with contextlib.suppress(ValueError):
         return jsontext.loads(text)
     with warnings.catch_warnings(action="ignore"):

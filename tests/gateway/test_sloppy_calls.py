@@ -1,0 +1,162 @@
+"""Calls with a dropped or doubled tag, prose that looks like a call, and arbitrary text, for every parser."""
+
+import functools
+import itertools
+import re
+import time
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from tests.gateway import test_parsers
+from tests.gateway.families import BAR, FAMILIES, TOOLS
+
+ONE, TWO = ("run", {"cmd": "ls -l", "n": 2}), ("run", {"cmd": "pwd"})
+QWEN, HERMES = FAMILIES["qwen3_coder"].calls(ONE), FAMILIES["hermes"].calls(ONE)
+TAG = re.compile(r'<(?!\|")[^<>]+>|\[[A-Z_]+\]')
+NAMES_SOMETHING = re.compile(r"<arg_key>|=")  # without these tags, a call's meaning is not clear
+read = functools.partial(test_parsers.read, tools=TOOLS)
+families = pytest.mark.parametrize("parser", [each for each in FAMILIES if each != "poolside_v1"])
+
+
+def calls_in(found):
+    return [each for each in found if each[0] not in ("text", "reasoning", "unreadable")]
+
+
+@families
+@pytest.mark.parametrize("times", [0, 2], ids=["dropped", "doubled"])
+def test_any_one_tag_may_be_dropped_or_doubled(parser, times):
+    family = FAMILIES[parser]
+    calls = [ONE, TWO][: 1 + family.several]
+    written = family.calls(*calls)
+    for tag in TAG.finditer(written):
+        before, after = written[: tag.start()], written[tag.end() :]
+        sloppy = before + tag[0] * times + (after.removeprefix("\n") if before.endswith("\n") and not times else after)
+        found = read(sloppy, parser=parser)
+        if times or not NAMES_SOMETHING.search(tag[0]):
+            assert found == calls, sloppy
+        elif not re.search(r'[="]n[">]', tag[0]):  # without this tag, the text is a value that holds a closing tag
+            assert all(call in calls for call in calls_in(found)), sloppy
+            assert found == calls or found[-1][0] == "unreadable", sloppy
+
+
+@pytest.mark.parametrize(
+    ("parser", "text"),
+    [
+        ("qwen3_coder", QWEN.replace("</parameter>", "</parameter/>")),
+        ("qwen3_coder", QWEN.replace("</parameter>\n", "")),
+        ("qwen3_coder", QWEN.replace("</parameter>\n", "").replace("</function>\n", "")),
+        ("qwen3_coder", QWEN.replace("\n", "").replace("</parameter>", "", 1)),
+        ("qwen3_coder", QWEN.replace("<tool_call>\n", "").replace("\n</tool_call>", "")),
+        ("qwen3_coder", "<tool_call>\n" + QWEN + "\n</tool_call>"),
+        ("hermes", HERMES.replace('"arguments"', '"parameters"')),
+        ("llama3_json", "<|python_tag|>" + FAMILIES["llama3_json"].calls(ONE)),
+        ("llama3_json", '{\n  "type": "function",\n  "name": "run",\n  "parameters": {"cmd": "ls -l", "n": 2}\n}'),
+        ("mistral", '[TOOL_CALLS] [{"name": "run", "arguments": {"cmd": "ls -l", "n": 2}}]'),
+        ("mistral", '[TOOL_CALLS]run[CALL_ID]abcdefghi[ARGS]{"cmd": "ls -l", "n": 2}'),
+        ("openai", ' to=functions.run<|channel|>commentary json<|message|>{"cmd": "ls -l", "n": 2}'),
+        ("openai", '<|channel|>analysis to=functions.run code<|message|>{"cmd": "ls -l", "n": 2}<|end|>'),
+    ],
+)
+def test_other_forms_whose_meaning_is_clear(parser, text):
+    assert read(text, parser=parser) == [ONE]
+
+
+@pytest.mark.parametrize("parser", ["qwen3_coder", "glm47", "minimax_m2", "deepseek_v41", "hermes", "gemma4", "olmo3"])
+def test_a_value_may_hold_tags_fences_and_whole_calls(parser):
+    family = FAMILIES[parser]
+    example = family.calls(TWO).replace('<|"|>', "")  # nothing can quote Gemma's quotation mark
+    tags = [f"grep '{tag}' file" for tag in TAG.findall(example)]
+    for value in [*tags, "```sh\nls\n```", "```", f"cat <<END\n{example}\n{example}\nEND"]:
+        call = ("run", {"cmd": value, "n": 2})
+        assert read(f"So.\n{family.calls(call, TWO)}", parser=parser) == [("text", "So."), call, TWO]
+
+
+@pytest.mark.parametrize(
+    ("parser", "prose"),
+    [
+        ("qwen3_coder", "Calls go between <tool_call> and </tool_call>, with <function=run> inside."),
+        ("qwen3_coder", "Calls go between <tool_call> and </tool_call>"),
+        ("qwen3_coder", "Write <tool_call><function=NAME>...</function></tool_call> to call."),
+        ("qwen3_coder", "<tool_call> opens a call.\n<function=run> names the tool."),
+        ("qwen3_coder", "Write `<tool_call><function=run></function></tool_call>` to call."),
+        ("qwen3_coder", QWEN.replace("<tool_call>\n", "").replace("=run", "=other")),
+        ("hermes", 'I would send {"name": "run", "arguments": {"cmd": "ls"}} for that.'),
+        ("hermes", '{"name": "run", "arguments": {"cmd": "ls"}}'),
+        ("glm47", "Calls go between <tool_call> and </tool_call>."),
+        ("llama3_json", '{"name": "Ada", "parameters": {"age": 36}}'),
+        ("llama3_json", 'I would send {"name": "run", "parameters": {"cmd": "ls"}} for that.'),
+        ("mistral", "Calls follow [TOOL_CALLS] in my format."),
+        ("olmo3", 'It ends in:\nrun(cmd="ls")'),
+        ("llama4_pythonic", "The list [run(x) for x in jobs] is built first."),
+        ("deepseek_v4", f"Calls follow <{BAR}DSML{BAR}tool_calls> in my format."),
+    ],
+)
+def test_prose_stays_prose(parser, prose):
+    assert read(prose, parser=parser) == [("text", prose)]
+
+
+@pytest.mark.parametrize("parser", [each for each in FAMILIES if each != "openai"])
+def test_a_call_in_a_code_fence_is_text_but_a_fence_that_is_never_closed_hides_none(parser):
+    call = FAMILIES[parser].calls(ONE).strip()
+    shown = f"Like this:\n````xml\n{call}\n````"
+    assert read(shown, parser=parser) == [("text", shown)]
+    assert read(f"{shown}\n{call}", parser=parser) == [("text", shown), ONE]
+    assert read(f"```sh\nls\n{call}", parser=parser) == [("text", "```sh\nls"), ONE]
+
+
+@families
+def test_a_call_that_stops_in_a_value_is_unreadable_unless_it_was_cut_off(parser):
+    half = FAMILIES[parser].calls(ONE).partition(" -l")[0]
+    found = read(half, parser=parser)
+    assert [kind for kind, _ in found] == ["text", "unreadable"] and found[1][1] == 1
+    assert read(half, parser=parser, cut=True) == []
+
+
+def test_a_stop_text_counts_outside_a_call_and_not_inside():
+    assert read(f"{QWEN} then ls more", stop=["ls"]) == [ONE, ("text", " then ")]
+
+
+def pieces_of(parser):
+    family = FAMILIES[parser]
+    whole = family.calls(ONE)
+    parts = [part for part in re.split(r"(<[^<>]+>|\[[A-Z_]+\])", whole) if part]
+    return [whole, *parts, *family.think, family.answer, "\n", " ", "<", "END", "{", "[", "(", '"', "`", "```", "run"]
+
+
+@families
+def test_no_text_crashes_a_parser_and_chunk_boundaries_change_nothing(parser):
+    @settings(max_examples=100, derandomize=True, deadline=None, database=None)
+    @given(
+        st.lists(st.sampled_from(pieces_of(parser)) | st.text(max_size=3), max_size=14).map("".join),
+        st.lists(st.integers(0, 300), max_size=6),
+        st.fixed_dictionaries({"thinking": st.booleans(), "cut": st.booleans()}),
+        st.sampled_from([(), ("END", "\n\n")]),
+    )
+    def check(text, cuts, options, stop):
+        options |= {"parser": parser, "stop": stop}
+        chunks = [text[a:b] for a, b in itertools.pairwise([0, *sorted(cuts), None])]
+        assert read(*chunks, **options) == read(text, **options) == read(*text, **options)
+
+    check()
+
+
+def seconds(parser, text):
+    began = time.process_time()
+    read(*(text[at : at + 256] for at in range(0, len(text), 256)), parser=parser)
+    return time.process_time() - began
+
+
+@pytest.mark.slow
+@families
+def test_the_time_is_linear_in_a_reply_that_repeats_itself(parser):
+    """In processor time. If it were quadratic, ten times the text would take a hundred times as long."""
+    whole = FAMILIES[parser].calls(ONE)
+    ends = sorted({0, whole.index("ls -l"), *(tag.end() for tag in TAG.finditer(whole))})
+    cases = [("", whole[:end] + "\n") for end in ends] + [("", whole + "\n")]
+    cases += [(whole[:a], whole[a:b]) for a, b in itertools.pairwise(ends)]
+    cases += [(start, each) for start in ("", whole.partition("ls -l")[0]) for each in (" ", "\n", "[", "`", "a")]
+    for start, repeated in cases:
+        short, long = (start + repeated * (size // len(repeated)) for size in (10_000, 100_000))
+        assert any(seconds(parser, long) < 30 * seconds(parser, short) + 0.01 for _ in range(3)), (start, repeated)
