@@ -103,6 +103,7 @@ class Host:
             await asyncio.sleep(self._wait)
         finally:
             driver.send_signal(signal.SIGCONT)
+        await asyncio.sleep(self._wait / 6)  # time for a driver that wrongly finds a limit passed to act on it
 
 
 def _status(pid, key):

@@ -23,6 +23,7 @@ class Run:
     vendor: Vendor
     host: Host
     rerun: set  # the cases whose agent worked again although it had a verdict when the run was interrupted
+    errors: dict  # by the case's name, also those that a resume then ran again
     seconds: float
 
 
@@ -61,7 +62,7 @@ async def run(folder, cases, concurrency, limit, is_calm):
     """Launch the run, and resume it after each Ctrl-C."""
     space, started = workspace(folder, cases, limit), time.monotonic()
     host = Host(cases, folder / "images", limit + 1, is_calm)
-    vendor, settled, interrupted = Vendor(cases, host, limit + 1), {}, True
+    vendor, settled, errors, interrupted = Vendor(cases, host, limit + 1), {}, {}, True
     async with vendor.serving():
         while interrupted:
             driver = space.start("--run-id", "chaos", "--concurrency", concurrency, model=vendor)
@@ -74,10 +75,11 @@ async def run(folder, cases, concurrency, limit, is_calm):
             if "Traceback" in said or driver.returncode not in ((130,) if interrupted else (0, 1)):
                 raise RuntimeError(f"the run exited with status {driver.returncode}:\n{said}")
             records = {each["instance_id"]: each for each in json.loads(space.result.read_text())["rollouts"]}
+            errors |= {name: record["error"] for name, record in records.items() if record["outcome"] == "error"}
             verdicts = (name for name, record in records.items() if record["reward"] is not None)
             settled = {name: len(vendor.episodes[name]) for name in verdicts} | settled
     rerun = {name for name, count in settled.items() if len(vendor.episodes[name]) > count}
-    return Run(records, vendor, host, rerun, time.monotonic() - started)
+    return Run(records, vendor, host, rerun, errors, time.monotonic() - started)
 
 
 class Trial:
@@ -89,7 +91,6 @@ class Trial:
         slowest = max(max(seconds.get("tools", 0), seconds.get("grading", 0)) for seconds in needed)
         self.limit = max(SHORTEST_LIMIT, math.ceil(8 * slowest))
         self.chaos = asyncio.run(run(folder / "chaos", self.cases, concurrency, self.limit, is_calm=False))
-        self.errors = [record for record in self.chaos.records.values() if record["outcome"] == "error"]
 
     def failures(self):
         """What is wrong, as one line each."""
@@ -98,8 +99,8 @@ class Trial:
             for case in self.cases
             for problem in self._problems(case)
         ]
-        if len(self.errors) >= len(self.cases) / 100:
-            found += [f"too many errors: {each['instance_id']}: {each['error']}" for each in self.errors]
+        if len(self.chaos.errors) >= len(self.cases) / 100:
+            found += [f"too many errors: {name}: {error}" for name, error in self.chaos.errors.items()]
         return found
 
     def _problems(self, case):
@@ -108,8 +109,8 @@ class Trial:
             yield f"{calm['outcome']} in the calm run, not {case.conduct.verdict} {calm['error'] or ''}"
         if chaos["outcome"] != "error" and (chaos["outcome"], chaos["reward"]) != (calm["outcome"], calm["reward"]):
             yield f"{chaos['outcome']} {chaos['flags']}, but {calm['outcome']} in the calm run"
-        if case.misbehaves and chaos["outcome"] == "error":
-            yield f"it earned an error: {chaos['error']}"
+        if case.misbehaves and case.name in self.chaos.errors:
+            yield f"it earned an error: {self.chaos.errors[case.name]}"
         attempts = [
             calm["attempts"],
             chaos["attempts"],
@@ -134,7 +135,7 @@ class Trial:
                 f"Outcomes: {_listed(Counter(record['outcome'] for record in records))}",
                 f"Flags: {_listed(Counter(flag for record in records for flag in record['flags']))}",
                 f"Rollouts with more than one attempt: {sum(record['attempts'] > 1 for record in records)}",
-                *(f"Error in {record['instance_id']}: {record['error']}" for record in self.errors),
+                *(f"Error in {name}: {error}" for name, error in self.chaos.errors.items()),
             ]
         )
 

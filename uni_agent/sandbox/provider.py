@@ -69,6 +69,8 @@ class Provider(ABC):
     carries_tunnel: ClassVar[bool] = True  # if not, CLI agents connect to the endpoint directly by default
     can_build: ClassVar[bool] = False  # it makes an image from `spec.build`
     caches_images: ClassVar[bool] = False  # it has `cached_image`, so a run orders its rows by image
+    # No cloud lies between us and a process, so one that `spawn` has started is silent only for a reason inside.
+    is_self_hosted: ClassVar[bool] = False
     known_folder: str | None = None  # a folder that exists from the start, so that a task need not create it
 
     def __init__(self, spec: SandboxSpec) -> None:

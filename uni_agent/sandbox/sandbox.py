@@ -109,7 +109,7 @@ class Sandbox:
                             return channel
             except TimeoutError:
                 await self.provider.check()
-                if channel and self._has_run_bash:  # the provider did its part, so something inside has changed
+                if channel and self._has_run_bash and self.provider.is_self_hosted:
                     raise Wrecked("sandbox_wrecked", f"a new bash did not answer in {SPAWN_TIMEOUT} s") from None
                 raise Fault(Kind.SANDBOX_DIED, f"the sandbox started no process in {SPAWN_TIMEOUT} s") from None
             await self.close_channel(channel)

@@ -89,6 +89,7 @@ class DockerProvider(ContainerProvider):
     Config = DockerConfig
     can_build = True
     caches_images = True
+    is_self_hosted = True
 
     def __init__(self, spec: SandboxSpec) -> None:
         super().__init__(spec)

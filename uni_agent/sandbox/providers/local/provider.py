@@ -36,6 +36,7 @@ KILLED = 128 + signal.SIGKILL
 class LocalProvider(Provider):
     grading_network = False
     caches_images = True
+    is_self_hosted = True
 
     def __init__(self, spec: SandboxSpec) -> None:
         super().__init__(spec)
