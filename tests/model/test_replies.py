@@ -155,7 +155,7 @@ def test_usage_is_read_in_each_vendors_words(wire, usage, expected):
 
 async def test_the_meter_counts_failed_replies_and_a_cost_in_a_header(play, vendor):
     seen, supervisor = [], Supervisor()
-    supervisor.replied = seen.append
+    supervisor.replied = lambda usage, **_: seen.append(usage)
     vendor.headers = {"x-litellm-response-cost": "0.25"}
     streamed = [delta("stop", content="Done."), {"choices": [], "usage": USAGE}, "[DONE]"]
     done = await play(completion("abort"), WORK, streamed, supervisor=supervisor)
