@@ -89,6 +89,7 @@ def test_export_writes_the_conversations_with_a_verdict(space, tmp_path):
     assert [each["instance_id"] for each in good] == ["always"] * 4 + ["sometimes"]
     assert [message["role"] for message in good[0]["messages"]] == ["user", "assistant", "tool", "assistant"]
     assert json.loads(good[0]["tools"]) == read_lines(tmp_path / "all.jsonl")[0]["tools"] != []
+    assert "the run's data file" in uni_agent(space, *flags, space.data, status=2)
     flags[-2] = "tokens"
     assert "only a run through gateways" in uni_agent(space, *flags, tmp_path / "none.jsonl", status=2)
     assert not (tmp_path / "none.jsonl").exists()

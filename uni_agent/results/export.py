@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Hashable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +26,12 @@ REBUILT = (
     "were stored by an older release, so their messages are rebuilt from trajectory.json. They lack the tool schemas, "
     "any images, and an agent CLI's system prompt"
 )
+TOO_LONG = (
+    "have a line of about 1 MB or more, which `datasets` cannot read from JSON Lines with pyarrow 27. For `datasets`, "
+    "export to a .parquet file"
+)
+LONG_LINE = 800_000  # the limit is a million bytes, and `datasets` first adds escapes
+FIRST_CHUNK = 10 << 20  # the bytes of a JSON Lines file from which `datasets` infers the types of its columns
 
 
 class Export:
@@ -38,15 +44,42 @@ class Export:
         self._run = run
         self._outcomes = outcomes
         self._include_flagged = include_flagged
+        self._shapes: dict[Hashable, tuple[str, int]] = {}  # each one's first rollout, and where its line starts
 
     def write(self, form: str, path: Path) -> None:
-        rows = self._rows(form)
-        if form == "messages" and path.suffix.lower() == ".parquet":  # each tool's parameters have a shape of their own
-            rows = (row | {"tools": orjson.dumps(row["tools"]).decode()} for row in rows)
-        tables.write_table(path, rows, lambda: _schema(form))
+        data_file = self._run.about.get("manifest", {}).get("data_file")
+        if data_file and path.exists() and Path(data_file).exists() and path.samefile(data_file):
+            raise BadInput(f"--output {path} is the run's data file. Name another.")
+        if path.suffix.lower() == ".parquet":
+            rows = (row for _, row in self._rows(form, self._run.rollouts()))
+            if form == "messages":  # each tool's parameters have a shape of their own
+                rows = (row | {"tools": orjson.dumps(row["tools"]).decode()} for row in rows)
+            tables.write_table(path, rows, lambda: _schema(form))
+            return
+        tables.write_table(path, self._json_rows(form, self._run.rollouts()), lambda: None)
+        if any(start >= FIRST_CHUNK for _, start in self._shapes.values()):
+            # `datasets` would refuse the line with the late shape, so one line of each shape moves to the top.
+            firsts = {log_id for log_id, _ in self._shapes.values()}
+            records = sorted(self._run.rollouts(), key=lambda record: record.log_id not in firsts)
+            self.remarks, self.written = Counter(), 0
+            tables.write_table(path, self._json_rows(form, records), lambda: None)
 
-    def _rows(self, form: str) -> Iterator[dict[str, Any]]:
-        for record in self._run.rollouts():
+    def _json_rows(self, form: str, records: Iterable[Record]) -> Iterator[dict[str, Any]]:
+        """The rows, watched for what `datasets` cannot read from JSON Lines."""
+        start, too_long = 0, set()
+        for log_id, row in self._rows(form, records):
+            if form == "messages":  # once messages differ in their keys, it takes any, so one such line stands for all
+                for shape in (any(len(message) > 2 for message in row["messages"]), _shape(row["tools"])):
+                    self._shapes.setdefault(shape, (log_id, start))
+            start += (size := len(orjson.dumps(row)) + 1)
+            if size > LONG_LINE:
+                too_long.add(log_id)
+            yield row
+        self.remarks += Counter({TOO_LONG: len(too_long)})
+
+    def _rows(self, form: str, records: Iterable[Record]) -> Iterator[tuple[str, dict[str, Any]]]:
+        """Yield each row with its rollout's log id."""
+        for record in records:
             if reason := self._why_left_out(record):
                 self.remarks[reason] += 1
                 continue
@@ -58,7 +91,7 @@ class Export:
             head = {"instance_id": record.instance_id, "rollout_index": record.rollout_index}
             for line in lines:
                 self.written += 1
-                yield {**head, "outcome": record.outcome.value, "reward": record.reward, **line}
+                yield record.log_id, {**head, "outcome": record.outcome.value, "reward": record.reward, **line}
         if not self.written:
             reasons = "; ".join(f"{count:,} {remark}" for remark, count in self.remarks.items())
             raise BadInput(f"run '{self._run.run_id}' has nothing to export. Of its rollouts, {reasons}.")
@@ -96,6 +129,13 @@ class Export:
     def _load(self, record: Record, name: str) -> Any:
         with open_inside(self._log_dir, record.log_id, name) as file:
             return orjson.loads(file.read())
+
+
+def _shape(value: Any) -> Hashable:
+    """The keys and types of a JSON value, without its content."""
+    if isinstance(value, dict):
+        return "object", frozenset((key, _shape(each)) for key, each in value.items())
+    return ("list", frozenset(map(_shape, value))) if isinstance(value, list) else type(value).__name__
 
 
 def _plain_message(message: dict[str, Any]) -> dict[str, Any]:
