@@ -44,7 +44,12 @@ class Rollouts:
 
     def start(self, rollout_id: str, item: Item, request_bytes: int) -> None:
         options = self._options
-        if self._unfinished >= options.concurrency + options.max_queued or self._request_bytes > MAX_QUEUED_BYTES:
+        if self._request_bytes > MAX_QUEUED_BYTES:
+            raise Full(
+                f"the queue is full: the requests of the {self._unfinished} unfinished rollouts have reached the limit "
+                f"of {MAX_QUEUED_BYTES >> 30} GiB. Send this one again when some are done."
+            )
+        if self._unfinished >= options.concurrency + options.max_queued:
             raise Full(
                 f"the queue is full: {self._unfinished} rollouts are unfinished. Send this one again when some are "
                 f"done, or raise --max-queued ({options.max_queued})."
