@@ -39,6 +39,10 @@ class Prices:
     output: float
 
     def applied_to(self, usage: Usage) -> Usage:
+        if (
+            not usage.prompt_tokens and not usage.completion_tokens
+        ):  # nothing was counted, which is not the same as free
+            return usage
         cached = min(usage.cached_tokens, usage.prompt_tokens)
         cost = (
             (usage.prompt_tokens - cached) * self.input + cached * self.cached + usage.completion_tokens * self.output

@@ -1,6 +1,7 @@
 """Prices, `--max-cost`, `status`, `stop` and `--metrics-port`."""
 
 import json
+import re
 import socket
 import urllib.request
 
@@ -8,7 +9,7 @@ import pytest
 
 from tests.after_a_run.kit import of_run, uni_agent
 from tests.support.runs import SUBMIT, Workspace, command_row, replay, wait_for
-from uni_agent.scripted import ScriptedModel
+from uni_agent.scripted import ScriptedModel, chat
 from uni_agent.usage import Prices, Usage
 
 SOLVE = replay("touch done", "true", SUBMIT)
@@ -44,6 +45,29 @@ def test_a_cap_is_not_ignored_when_no_cost_is_known(tmp_path):
         run.outcomes == ["pending"] and "--price-input" in run.result["stopped"] and run.result["usage"]["cost"] is None
     )
     assert half.status == 2 and "--price-output" in half.err
+
+
+def test_a_cap_counts_a_launch_that_had_no_prices(tmp_path):
+    space = Workspace(tmp_path, [command_row("a"), command_row("b")])
+    with ScriptedModel(SOLVE) as model:
+        tokens = space.run("--run-id", "r", "--limit", 1, model=model).result["usage"]["completion_tokens"]
+        run = space.run("--run-id", "r", "--price-input", 0, "--price-output", 1e6, "--max-cost", tokens, model=model)
+    assert run.outcomes == ["resolved", "pending"] and run.result["usage"]["cost"] == tokens
+
+
+def test_a_cap_is_not_ignored_when_the_endpoint_counts_no_tokens(tmp_path, monkeypatch):
+    def without_usage(*arguments, answer=chat.answer):
+        response = answer(*arguments)
+        response.body = re.sub(rb'"usage":{[^}]*},', b"", response.body)
+        return response
+
+    monkeypatch.setattr(chat, "answer", without_usage)
+    space = Workspace(tmp_path, [command_row("a"), command_row("b")])
+    flags = ["--concurrency", 1, "--price-input", 1, "--price-output", 1, "--max-cost", 5]
+    with ScriptedModel(SOLVE) as model:
+        run = space.run(*flags, model=model)
+    assert run.outcomes == ["resolved", "pending"] and "neither tokens nor a cost" in run.result["stopped"]
+    assert run.result["usage"]["cost"] is None
 
 
 def test_a_stuck_rollout_is_seen_and_stopped_and_the_run_goes_on(tmp_path):

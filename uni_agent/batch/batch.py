@@ -23,6 +23,7 @@ from uni_agent.usage import Usage
 
 SYNC_INTERVAL = 2
 NO_COST = "--max-cost cannot be held, as the endpoint reports no cost. Give --price-input and --price-output."
+NO_USAGE = "--max-cost cannot be held, as the endpoint reports neither tokens nor a cost. Run without it."
 
 
 class EarlyStop:
@@ -56,9 +57,11 @@ class Batch:
         self.total = len(plan.rows) * options.n
         self.todo = self.total - self.earlier.total()
         self.usage = self._journaled_usage = journal.run.usage()
+        if options.prices and self.usage.cost is None:  # earlier launches had no prices, and --max-cost counts them too
+            self.usage = options.prices.applied_to(self.usage)
         self.stopped: str | None = None
         self._early_stop = EarlyStop(self.todo, options.n)
-        self._unsynced = False
+        self._unsynced = self._has_replies = False
         self._workers: list[asyncio.Task[None]] = []
 
     def stop(self, reason: str) -> None:
@@ -69,6 +72,7 @@ class Batch:
                 worker.cancel()
 
     async def run(self, submit: Submit, expect: Expect) -> None:
+        self._note_total_usage()
         self._stop_at_max_cost()
         unfinished = {record.uid for record in self._journal.run.rollouts() if not record.has_verdict}
         order = Order(self._plan, unfinished, self._records.values())
@@ -108,6 +112,7 @@ class Batch:
         match event:
             case Replied(usage):
                 self.usage += usage
+                self._has_replies = True
                 if self._options.max_cost and usage.cost is None and usage.completion_tokens:
                     self.stop(NO_COST)
                 self._stop_at_max_cost()
@@ -116,6 +121,9 @@ class Batch:
                 self._note_cut_off(event, record.usage)
             case Finished(record):
                 self._append({"type": "record", **record.to_json()})
+                # This is judged when a rollout ends, as some CLIs report their tokens only then.
+                if self._options.max_cost and self._has_replies and record.has_verdict and self.usage == Usage():
+                    self.stop(NO_USAGE)
             case Cancelled(usage):
                 self._note_cut_off(event, usage)
 
