@@ -44,6 +44,28 @@ def test_predictions_are_graded_as_a_run_that_resumes_and_reports(small, tmp_pat
     assert "the predictions' hash" in space.run(*flags, command=GRADE).err
 
 
+def added(name, line):
+    return f"diff --git a/{name} b/{name}\nnew file mode 100644\n--- /dev/null\n+++ b/{name}\n@@ -0,0 +1 @@\n+{line}\n"
+
+
+def test_a_prediction_may_hold_the_images_own_edits_or_an_ignored_file(small, tmp_path):  # noqa: F811
+    uncommitted = "diff --git a/tox.ini b/tox.ini\n--- a/tox.ini\n+++ b/tox.ini\n@@ -1 +1,2 @@\n [tox]\n+report\n"
+    patches = {
+        "own_edits": GOLD + uncommitted + added("untracked.txt", "made"),  # as `git add -A; git diff HEAD` gives them
+        "ignored": GOLD.replace("+answer=42", "+. build/answer.sh") + added("build/answer.sh", "answer=42"),
+        "no_such_file": GOLD + uncommitted.replace("tox.ini", "absent.ini"),
+    }
+    (source := tmp_path / "raw.json").write_text(json.dumps([small_row(instance_id=name) for name in patches]))
+    assert preprocess("--local-save-dir", tmp_path, "--dataset", source).returncode == 0
+    space = Workspace(tmp_path, config={"name": "swe_bench", "sandbox": {"image_map": {"swebench/*": IMAGE}}})
+    space.data, predictions = tmp_path / "swe_bench_verified.parquet", tmp_path / "predictions.json"
+    predictions.write_text(json.dumps({name: {"model_patch": patch} for name, patch in patches.items()}))
+    run = space.run("--predictions", predictions, command=GRADE)
+    assert run.outcomes == ["resolved", "resolved", "wrong_answer"]
+    own_edits, _, no_such_file = (each["flags"] for each in run.result["rollouts"])
+    assert own_edits == [] and "patch_does_not_apply" in no_such_file and not (run.folder(2) / "patch.diff").read_text()
+
+
 FORMS = {
     "lines": "".join(json.dumps(entry) + "\r\n" for entry in ENTRIES),
     "list": json.dumps(ENTRIES, indent=2),

@@ -10,10 +10,22 @@ from uni_agent.agents.base import Agent, AgentConfig, Episode
 from uni_agent.errors import Wrecked
 from uni_agent.results.record import Stop
 
-# As the SWE-bench harness does: exactly if that works, and else with fuzz. A patch that fails changes nothing.
-APPLY = """patch=$(mktemp); trap 'rm -f "$patch"' EXIT; cat >"$patch"
+# As the SWE-bench harness does: exactly if that works, else with fuzz, and else to the files as they are in HEAD, for a
+# prediction that includes the image's uncommitted edits. A patch that fails changes nothing. Its files are then staged,
+# so that the task takes those too that .gitignore names.
+APPLY = r"""patch=$(mktemp); trap 'rm -f "$patch" "$patch.index"' EXIT; cat >"$patch"
+exact() { git apply --whitespace=nowarn "$@" "$patch"; }
+names() { exact --numstat -z | sed -z 's/^[^\t]*\t[^\t]*\t//'; }
 fuzzy() { patch --batch --forward --fuzz=5 --no-backup-if-mismatch -p1 -i "$patch" "$@"; }
-git apply --whitespace=nowarn "$patch" || { fuzzy --dry-run && fuzzy; }"""
+from_head() (
+  export GIT_INDEX_FILE=$patch.index
+  git read-tree HEAD && exact --cached --check || exit
+  names | xargs -0r rm -f --
+  names | git checkout-index -q -z --stdin
+  exact
+)
+exact || { fuzzy --dry-run && fuzzy; } || from_head || exit
+names | git update-index --add --remove -z --stdin || :"""
 
 
 class PredictionConfig(AgentConfig):
