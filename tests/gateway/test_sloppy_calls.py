@@ -114,6 +114,19 @@ def test_a_call_that_stops_in_a_value_is_unreadable_unless_it_was_cut_off(parser
     assert read(half, parser=parser, cut=True) == []
 
 
+@pytest.mark.parametrize(
+    ("parser", "text"),
+    [
+        ("qwen3_coder", "Let me look.\n<tool_call>"),
+        ("qwen3_coder", HERMES),
+        ("glm47", "Let me look.<tool_call>other</tool_call>"),
+        ("llama3_json", FAMILIES["llama3_json"].calls(ONE) + "\nThat would list them."),
+    ],
+)
+def test_what_may_be_meant_as_a_call_is_never_taken_for_a_final_answer(parser, text):
+    assert read(text, parser=parser) == [("text", text), ("unreadable", 1)]
+
+
 def test_a_stop_text_counts_outside_a_call_and_not_inside():
     assert read(f"{QWEN} then ls more", stop=["ls"]) == [ONE, ("text", " then ")]
 

@@ -47,7 +47,7 @@ class Answer:
                 return  # a call that was cut off is dropped
             else:
                 failures += 1
-                if (tagged or not found) and self._is_attempt(start, at, tagged, begins_line):
+                if (tagged or begins_line or not found) and self._is_attempt(start, at, tagged, begins_line):
                     self.unreadable += 1
                     at = self._after_attempt(at)
         yield text[given:]

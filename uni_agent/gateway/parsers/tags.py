@@ -138,7 +138,7 @@ class Glm(Tagged):
     )
     loose_parameter = parameter.replace("(?:<arg_key>){1,2}", r"(?:(?:<arg_key>){1,2}|(?=\w{1,64}</arg_key>))")
     parameter_end = "</arg_value/?>"
-    head = rf"{NAME}(?:\s*</?arg_|\n|[({{])|\{{"
+    head = rf"{NAME}(?:\s*</?arg_|\n|[({{])|\{{|\w{{1,256}}</tool_call>\s*\Z"
 
     def bare_openers(self, names: Iterable[str]) -> list[str]:
         return [f"{name}{space}<arg_key>" for name in names for space in ("", "\n")]
