@@ -2,11 +2,15 @@
 BIN := .venv/bin
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-fast lint benchmark lock
+.PHONY: demo train-demo test test-fast lint benchmark lock
 
 demo:
 	@scripts/setup run
 	@$(BIN)/uni-agent demo
+
+train-demo:
+	@scripts/setup train
+	@scripts/loopback-only $(BIN)/python examples/training/verl_cpu.py train-demo
 
 test: lint
 	$(BIN)/pytest -n 2 --dist loadfile --durations 15

@@ -24,13 +24,13 @@ def write_run(log_dir, run_id, tasks, *, manifest=None, fields=lambda uid, index
         for index, letter in enumerate(tasks[uid]):
             if letter != ".":
                 record = Record(uid, instance_id, index, layout.log_id(run_id, uid, index), repo=repo)
-                journal.append({"type": "record", **record.to_json(), **_ending(letter), **fields(uid, index)})
+                journal.append({"type": "record", **record.to_json(), **ending(letter), **fields(uid, index)})
     journal.close()
     write_result(build_result(journal.run), log_dir / f"{run_id}.json")
     return log_dir / f"{run_id}.json"
 
 
-def _ending(letter):
+def ending(letter):
     seconds = {"sandbox_start": 1, "model": 5, "tools": 2, "grading": 1.5, "total": 10}
     used = {"attempts": 1, "steps": 3, "prompt_tokens": 100, "completion_tokens": 10, "seconds": seconds}
     verdict = {"reward": float(letter == "R"), "stop_reason": "run_timeout" if letter == "T" else "submitted"}

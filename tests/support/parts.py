@@ -71,7 +71,9 @@ def reference_env(*requirements, python=None, no_deps=False):
         else:
             fetch(BIN / "uv", "venv", "-q", "--python", sys.executable, folder / "env")
         flags = ["--no-deps"] if no_deps else []
-        fetch(BIN / "uv", "pip", "install", "-q", "--python", folder / "env/bin/python", *flags, *requirements)
+        install = [BIN / "uv", "pip", "install", "-q", "--python", folder / "env/bin/python", *flags, *requirements]
+        links = os.environ.get("PIP_FIND_LINKS")  # uv reads none of pip's settings, and a CPU build of torch lies there
+        fetch(*install, env=({"UV_FIND_LINKS": links} if links else {}) | os.environ)
 
     digest = hashlib.sha256(repr((requirements, python, no_deps)).encode()).hexdigest()[:10]
     return cached(f"env-{requirements[0].split('=')[0]}-{digest}", build) / "env/bin/python"

@@ -28,6 +28,7 @@ def test_under_verl(tmp_path):
     with tempfile.TemporaryDirectory() as short:  # Ray's sockets lie in it
         env |= {scripted.FOLDER: str(tmp_path), "RAY_TMPDIR": short, "HF_HOME": str(tmp_path / "hub")}
         env |= {"RAY_enable_worker_prestart": "0", "RAY_prestart_worker_first_driver": "0", "RAY_worker_niceness": "0"}
+        env |= {"RAY_raylet_start_wait_time_s": "300", "RAY_agent_register_timeout_ms": "300000"}  # for a busy machine
         command = [*LOOPBACK_ONLY, sys.executable, "-m", "pytest", "tests/verl_mode/under_verl.py", "--durations=0"]
         command += ["-p", "no:cacheprovider", "--basetemp", tmp_path / "inner", "--timeout", "600"]
         assert subprocess.run([*command, *os.environ.get("UNDER_VERL", "").split()], env=env, cwd=ROOT).returncode == 0

@@ -8,6 +8,7 @@ import os
 import signal
 import subprocess
 import sys
+import time
 import uuid
 from pathlib import Path
 from types import SimpleNamespace
@@ -27,6 +28,7 @@ from verl.trainer.main_ppo import TaskRunnerV1
 from verl.trainer.ppo.utils import need_critic, need_reference_policy
 from verl.trainer.ppo.v1 import AgentLoopManagerTQ
 from verl.trainer.ppo.v1.replay_buffer import ReplayBuffer
+from verl.trainer.ppo.v1.trainer_sync import PPOTrainerSync
 from verl.utils import tensordict_utils
 from verl.utils.config import omega_conf_to_dataclass, validate_config
 from verl.utils.dataset.rl_dataset import RLHFDataset, collate_fn
@@ -37,16 +39,21 @@ from tests.support.engine import assert_exact
 from tests.support.parts import BIN, ROOT, UNI_AGENT, swe_images
 from tests.support.qwen import checkpoint, smol
 from tests.support.runs import Workspace, command_row, wait_for
+from tests.swe_bench.kit import small_row
+from tests.task_sets.kit import published, task_set
 from tests.verl_mode import scripted
 from tests.verl_mode.recipes import recipes
 from uni_agent import BadInput
+from uni_agent.config import Resolver, RunEndpoint, TaskConfigFile
 from uni_agent.framework import replica
+from uni_agent.framework.batches import row_of
 from uni_agent.framework.entry import AgentFrameworkRolloutAdapter
 from uni_agent.framework.options import VerlOptions
-from uni_agent.framework.settings import KEY
+from uni_agent.framework.settings import KEY, read_settings
 from uni_agent.framework.verl_config import build_config, context_length
 from uni_agent.gateway import Admin
 from uni_agent.model import ModelConfig
+from uni_agent.tasks.swe_bench.preprocess import convert
 
 FOLDER = Path(os.environ[scripted.FOLDER])
 STEP, WEIGHTS = 7, 6
@@ -105,7 +112,7 @@ def verl():
     replica.register(scripted.ENGINE)
     manager = LLMServerManager.create(config=config)
     ray.get(manager.server_handles[0].set_global_steps.remote(WEIGHTS))
-    yield SimpleNamespace(client=manager.get_client(), judges=judges, context=context)
+    yield SimpleNamespace(client=manager.get_client(), server=manager.server_handles[0], judges=judges, context=context)
     tq.close()
     ray.shutdown()
 
@@ -146,11 +153,15 @@ def tokenizer():
     return AutoTokenizer.from_pretrained(checkpoint())
 
 
-def batch_of(rows, validate=False, **columns):
-    """Through verl's own data set, and then as its trainer goes on."""
+def dataset_of(rows):
     path = FOLDER / f"{uuid.uuid4()}.parquet"
     pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), path)
-    dataset = RLHFDataset([str(path)], tokenizer(), OmegaConf.create({"filter_overlong_prompts": False}))
+    return RLHFDataset([str(path)], tokenizer(), OmegaConf.create({"filter_overlong_prompts": False}))
+
+
+def batch_of(rows, validate=False, **columns):
+    """Through verl's own data set, and then as its trainer goes on."""
+    dataset = dataset_of(rows)
     fields = collate_fn([dataset[at] for at in range(len(rows))])
     fields |= {name: numpy.array(values, dtype=object) for name, values in columns.items()}
     batch = tensordict_utils.get_tensordict(fields | {"uid": numpy.array([str(uuid.uuid4()) for _ in rows], object)})
@@ -272,6 +283,62 @@ def test_errors_write_nothing_and_every_prompt_ends(adapter):
     assert (record["reward"], record["attempts"]) == (None, 2)
 
 
+def test_a_weight_update_in_mid_rollout_costs_the_agent_no_time_and_both_versions_are_recorded(verl, adapter):
+    agent = {"run_timeout": 8, "clock": "wall", "model": {"request_timeout": 1}}
+    batch = batch_of([row("held-updated", task={"agent": agent})], validate=True)
+    adapter.generate_sequences(batch)
+    wait_for(lambda: len(scripted.records(FOLDER, "held-updated")) == 2)
+    time.sleep(agent["run_timeout"] + 1)
+    ray.get(verl.server.set_global_steps.remote(WEIGHTS + 1))
+    (FOLDER / "go").touch()
+    (fields,) = sample(batch).values()
+    (FOLDER / "go").unlink()
+    ray.get(verl.server.set_global_steps.remote(WEIGHTS))
+    assert_sampled(fields, scripted.records(FOLDER, "held-updated"), 1)
+    assert (fields["tag"]["min_global_steps"], fields["tag"]["max_global_steps"]) == (WEIGHTS, WEIGHTS + 1)
+    record = json.loads(log_of(fields, "record.json"))
+    assert (record["stop_reason"], record["attempts"]) == ("finished", 1)
+
+
+@pytest.mark.parametrize(
+    ("part", "bad", "cause"),
+    [
+        ("train", row("x", task={"name": "unknown"}), r"data\.train_files .*, row 2: .*no entry 'unknown'"),
+        ("val", row("x", "nobody"), r"data\.val_files .*, row 2: .*must name one of the agent_runners"),
+        ("val", row("x", task={"sandbox": {"provider": "vefaas", "image": "any"}}), "(?i)vefaas"),
+    ],
+)
+def test_the_trainer_finds_a_bad_row_or_missing_credentials_before_it_does_anything(
+    adapter, monkeypatch, part, bad, cause
+):
+    trainer, closed = object.__new__(PPOTrainerSync), []
+    trainer.config, trainer.train_dataset, trainer.val_dataset = trainer_config(), *[dataset_of([row("good")])] * 2
+    setattr(trainer, f"{part}_dataset", [trainer.val_dataset[0], dataset_of([bad])[0]])
+    monkeypatch.setattr(adapter, "close", closed.append)
+    with pytest.raises(BadInput, match=cause) as raised:
+        trainer.fit(adapter)
+    assert closed == [raised.value]
+
+
+async def test_the_cpu_replica_pauses_as_verls_servers_do_and_goes_on_with_new_weights():
+    config = {"name": "cpu", "logprobs_mode": "", "max_model_len": None, "enable_rollout_routing_replay": False}
+    server, params = replica.EngineServer(), {"max_tokens": 5000, "stop_token_ids": [-1], "logprobs": True}
+    await server.start(SimpleNamespace(**config), str(smol()))
+    running = asyncio.create_task(server.generate([1, 2, 3], params, "a"))
+    await asyncio.sleep(0)
+    await server.abort_all_requests()
+    cut_off = await running
+    assert cut_off.stop_reason == "aborted" and 0 < len(cut_off.token_ids) == len(cut_off.log_probs) < 5000
+    waiting = asyncio.create_task(server.generate([1, 2, 3, *cut_off.token_ids], params | {"max_tokens": 1}, "a"))
+    weights = server._engine._model.state_dict()
+    await server.load_weights(weights | {"model.norm.weight": 0 * weights["model.norm.weight"]}, 8)
+    assert not waiting.done()
+    await server.resume_generation()
+    reply = await waiting
+    uniform = -numpy.log(len(weights["lm_head.weight"]))
+    assert (reply.log_probs, reply.extra_fields) == ([pytest.approx(uniform)], {"global_steps": 8})
+
+
 def test_each_trajectory_of_a_session_carries_its_reward(adapter):
     batch = batch_of([row("forks", "twice")], validate=True)
     adapter.generate_sequences(batch)
@@ -388,18 +455,35 @@ def test_each_recipes_config_passes_verls_validation(recipe, engine):
     assert (rollout.temperature, rollout.val_kwargs.top_p) == (recipe.model.temperature, recipe.model.top_p)
 
 
-def test_the_page_on_training_gives_a_valid_config():
+def config_of(script, *arguments):
+    """The config with which this shell script would start verl's trainer, once verl has validated it."""
     import hydra
     import verl
 
-    page = (ROOT / "docs/training.md").read_text()
-    command = page.partition("```sh\n")[2].partition("```")[0].replace("\\\n", " ")
-    shown = subprocess.check_output(
-        ["bash", "-c", command.replace("python3 -m verl.trainer.main_ppo", "printf '%s\\n'")]
-    )
+    script = script.replace("python3 -m verl.trainer.main_ppo", "printf '%s\\n'")
+    shown = subprocess.check_output(["bash", "-c", script, *arguments])
     with hydra.initialize_config_dir(f"{verl.__path__[0]}/trainer/config", version_base=None):
         config = hydra.compose("ppo_trainer", shown.decode().splitlines())
     validate_config(config, need_reference_policy(config), need_critic(config))
+    return config
+
+
+@pytest.mark.parametrize("agent", ["react", "claude_code"])
+def test_each_training_recipe_passes_verls_validation(agent):
+    script = ROOT / "examples/training/recipes/grpo.sh"
+    config = config_of(script.read_text(), script, agent)
+    assert omega_conf_to_dataclass(config.actor_rollout_ref.rollout).n == 8
+    (runner,) = read_settings(config).agent_runners.values()
+    tasks = TaskConfigFile.load(runner.runner_kwargs.task_config_path)
+    resolver = Resolver(tasks, RunEndpoint(by_session=True))
+    for made in (task_set("swe_rebench").convert(published("swe_rebench")[0], "test"), convert(small_row(), "small")):
+        assert resolver.resolve(row_of(dataset_of([made])[0]), "a row").agent.name == agent
+    with pytest.raises(Exception, match="grad_offload"):  # as docs/training.md says
+        config_of(script.read_text(), script, agent, "actor_rollout_ref.actor.megatron.grad_offload=True")
+
+
+def test_the_page_on_training_gives_a_valid_config():
+    config = config_of((ROOT / "docs/training.md").read_text().partition("```sh\n")[2].partition("```")[0])
     assert AgentFrameworkRolloutAdapter(config, None)._settings.concurrency == 512
     OmegaConf.update(config, f"{KEY}.gateway_count", 0, force_add=True)
     with pytest.raises(BadInput, match=r"agent_framework\.gateway_count"):

@@ -9,6 +9,7 @@ from playwright.sync_api import expect
 
 from tests.reading.journals import put, write_run
 from tests.support.runs import SUBMIT, Workspace, command_row
+from tests.training.kit import group, training_run
 from tests.viewer.kit import MARKUP, chromium, two_real_runs, viewing, write_tokens
 from uni_agent.scripted import ScriptedModel, Turn
 
@@ -204,3 +205,22 @@ def test_the_theme_follows_the_system_until_it_is_chosen(page, url):
     page.get_by_role("button", name="light and dark").click()
     page.reload()
     expect(page.locator("html")).to_have_css("color-scheme", "light")
+
+
+def test_from_a_training_runs_curves_to_one_of_its_errors(page, tmp_path):
+    run = training_run(tmp_path)
+    for partition, step, letters in [("train", 1, "RWWE"), ("train", 2, "RRWW"), ("val", 2, "R")]:
+        run.add_group(partition, step, group(tmp_path, partition, step, letters))
+    with viewing(tmp_path) as address:
+        page.goto(address)
+        page.get_by_role("link", name="r", exact=True).click()
+        expect(page.locator(".steps tbody tr").last).to_contain_text("train-step140.333")
+        run.add_group("train", 3, group(tmp_path, "train", 3, "RRRR"))
+        expect(page.get_by_label("Reward").locator("polyline").first).to_have_attribute(
+            "points", re.compile(r" 100,0$")
+        )
+        page.get_by_role("link", name="1 model server").click()
+        expect(rows(page)).to_have_count(1)
+        rows(page).get_by_role("link").click()
+        expect(page.get_by_text("The log of rollout 3.")).to_be_visible()
+    run.close()

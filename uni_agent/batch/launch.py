@@ -42,6 +42,8 @@ class BatchRunner:
         layout.check_run_id(options.run_id)
         check_not_left_behind(options.log_folder, options.run_id)
         run = self._catch_up(Run(options.run_id))
+        if run.training:
+            raise BadInput(f"'{run.run_id}' is a training run, which only its trainer can resume. Change --run-id.")
         service = job.service(salt := run.salt, self._consume)
         with job.plan(service) as plan, self._claim() as claim:
             self._check_result_path()

@@ -21,7 +21,7 @@ from uni_agent.errors import BadInput, Fault, Kind
 from uni_agent.files import replacing
 from uni_agent.results import layout
 from uni_agent.results.default_folder import check_not_left_behind, default_log_dir
-from uni_agent.results.journal import read_run
+from uni_agent.results.journal import read_evaluation
 from uni_agent.results.saved_work import SavedWork
 from uni_agent.service.events import Finished
 from uni_agent.service.item import Item, Result
@@ -42,7 +42,7 @@ class RegradeJob(Job):
             given["log_dir"] = default_log_dir()
         self._log_dir = Path(given["log_dir"]).expanduser()
         check_not_left_behind(self._log_dir, run_id)
-        self._old = old = read_run(self._log_dir, run_id)
+        self._old = old = read_evaluation(self._log_dir, run_id)
         if not old.rows:
             raise BadInput(f"run '{run_id}' never started, so it has no patches.")
         if new_run_id == run_id:

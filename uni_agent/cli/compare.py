@@ -36,7 +36,7 @@ def main(args: argparse.Namespace) -> int:
         a, b = (compare.side_of_result(Path(name)) for name in (args.a, args.b))
     else:
         log_dir = text.log_dir(args.log_dir)
-        a, b = (compare.side_of_run(journal.read_run(log_dir, name)) for name in (args.a, args.b))
+        a, b = (compare.side_of_run(journal.read_evaluation(log_dir, name)) for name in (args.a, args.b))
     comparison = compare.compare(a, b)
     notes = [f"Note: {note}" for note in comparison["notes"]]
     if args.json:

@@ -28,7 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def main(args: argparse.Namespace) -> int:
     tables.check_output(output := Path(args.output).expanduser())
     log_dir = text.log_dir(args.log_dir, args.run_id)
-    export = Export(log_dir, journal.read_run(log_dir, args.run_id), args.outcome or (), args.include_flagged)
+    export = Export(log_dir, journal.read_evaluation(log_dir, args.run_id), args.outcome or (), args.include_flagged)
     export.write(args.format, output)
     what = "rollouts" if args.format == "messages" else "trajectories"
     remarks = [f"{count:,} rollouts {remark}." for remark, count in export.remarks.items()]

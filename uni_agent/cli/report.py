@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from uni_agent.cli import text
+from uni_agent.cli import report_training, text
 from uni_agent.errors import BadInput, choices
 from uni_agent.usage import Usage
 
@@ -24,11 +24,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--run-id", metavar="R", help="the run to report on")
     add("--predictions", metavar="FILE", help="write the patches as the official SWE-bench harness reads them")
     add("--rollout-index", type=int, metavar="K", help="which rollout of each task --predictions takes (0)")
+    add("--step", metavar="NAME", help="one step of a training run, such as train-step7")
     add("--json", action="store_true", help="print JSON in place of text")
 
 
 def main(args: argparse.Namespace) -> int:
-    from uni_agent.results import claim, journal, layout, predictions, report
+    from uni_agent.results import claim, journal, layout, predictions, report, training_steps
 
     log_dir = text.log_dir(args.log_dir, args.run_id)
     if args.rollout_index is not None and args.predictions is None:
@@ -39,6 +40,12 @@ def main(args: argparse.Namespace) -> int:
         return _list_runs(log_dir, args.json)
     live = claim.is_live(log_dir, layout.check_run_id(args.run_id))  # first, so that a run that just ended is whole
     run = journal.read_run(log_dir, args.run_id)
+    if args.step is not None:
+        run, live = training_steps.read_step(log_dir, run, args.step), False
+    elif run.training:
+        if args.predictions is not None:
+            raise BadInput("for a training run, --predictions needs --step, such as --step val-step20.")
+        return report_training.show(run, live, args.json)
     figures, notes = report.figures(run, live, log_dir), []
     if args.predictions is not None:
         notes = predictions.write_predictions(log_dir, run, Path(args.predictions), args.rollout_index or 0)

@@ -32,7 +32,7 @@ def main(args: argparse.Namespace) -> int:
         raise BadInput("--min-rate and --max-rate are shares from 0 to 1, such as 0.125, and the first is the smaller.")
     tables.check_output(output := Path(args.output).expanduser())
     names = dict.fromkeys(name for word in args.run_id for name in word.split(","))
-    runs = [journal.read_run(text.log_dir(args.log_dir, name), name) for name in names]
+    runs = [journal.read_evaluation(text.log_dir(args.log_dir, name), name) for name in names]
     selection = Selection(runs, args.min_rate, args.max_rate, args.data_path)
     selection.write(output)
     text.show(

@@ -25,7 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def main(args: argparse.Namespace) -> int:
     log_dir, names = text.log_dir(args.log_dir, layout.check_run_id(args.run_id)), flags.given(args)["instance_ids"]
-    planned = {row.instance_id for row in journal.read_run(log_dir, args.run_id).rows}
+    planned = {row.instance_id for row in journal.read_evaluation(log_dir, args.run_id).rows}
     if not claim.is_live(log_dir, args.run_id):
         raise BadInput(f"run '{args.run_id}' is not running, so there is nothing to stop.")
     for name in set(names) - planned:

@@ -25,10 +25,14 @@ class Prompt:
 
     def raw_row(self) -> dict[str, Any]:
         """The row that it was read from."""
-        fields = self.group.fields
-        task = dig(fields, "tools_kwargs", "task") or dig(fields, "extra_info", "tools_kwargs", "task")
-        extra = {"tools_kwargs": {"task": task}}
-        return {"prompt": fields.get("raw_prompt"), "extra_info": extra, "data_source": fields["data_source"]}
+        return row_of(self.group.fields)
+
+
+def row_of(fields: dict[str, Any]) -> dict[str, Any]:
+    """Our row, from the fields that verl's data set makes of it."""
+    task = dig(fields, "tools_kwargs", "task") or dig(fields, "extra_info", "tools_kwargs", "task")
+    extra = {"tools_kwargs": {"task": task}}
+    return {"prompt": fields.get("raw_prompt"), "extra_info": extra, "data_source": fields.get("data_source")}
 
 
 def prompts_of(batch: Any) -> list[Prompt]:

@@ -83,6 +83,7 @@ class TrainerEndpoints(Endpoints):
         path = config.actor_rollout_ref.model.path
         super().__init__(RunEndpoint(model_name=short_name(path), by_session=True), path)
         self._gateway = GatewayConfig.of(config, client)
+        self._gateway.engine.silence_timeout = options.pause_timeout  # a request waits in verl while the trainer works
         self._options = options
         self._client = client
 

@@ -10,6 +10,7 @@ from uni_agent.config import RolloutConfig
 from uni_agent.gateway.wire.fields import SAMPLING
 
 GREEDY = {"temperature": 0.0, "top_p": 1.0, "top_k": -1}
+GRACE = 60  # seconds by which the agent outwaits the gateway, whose error says more
 
 
 @dataclass(frozen=True)
@@ -35,10 +36,16 @@ class TrainerValues:
         found = [
             f"agent.model.{name} is {getattr(model, name)}; verl's {self.model[name]} is used" for name in differing
         ]
+        if config.agent.clock == "wall":
+            found.append("agent.clock is wall, which would count the trainer's pauses; 'agent' is used")
         return found + [f"agent.model.extra_body.{name} is left out" for name in model.extra_body if name in SAMPLING]
 
-    def apply(self, config: RolloutConfig) -> RolloutConfig:
-        """The agent is told too, so that it does not stop or compact by a limit that no longer holds."""
+    def apply(self, config: RolloutConfig, pause_timeout: float) -> RolloutConfig:
+        """The agent is told too, so that it does not stop or compact by a limit that no longer holds.
+
+        verl holds requests while it updates the weights. That wait is neither the agent's time nor a silent server.
+        """
+        patience = max(config.agent.model.request_timeout, pause_timeout + GRACE)
         extra = {name: value for name, value in config.agent.model.extra_body.items() if name not in SAMPLING}
-        model = config.agent.model.model_copy(update=self.model | {"extra_body": extra})
-        return dataclasses.replace(config, agent=config.agent.model_copy(update={"model": model}))
+        model = config.agent.model.model_copy(update=self.model | {"extra_body": extra, "request_timeout": patience})
+        return dataclasses.replace(config, agent=config.agent.model_copy(update={"model": model, "clock": "agent"}))

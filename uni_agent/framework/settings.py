@@ -7,6 +7,7 @@ from typing import Any, Literal
 from pydantic import Field
 
 from uni_agent.errors import choices
+from uni_agent.results import layout
 from uni_agent.results.default_folder import default_log_dir
 from uni_agent.schema import Config, Count, KeyProblem, Seconds, Text, parse
 from uni_agent.service.options import MAX_GATEWAYS, ServiceOptions
@@ -49,6 +50,9 @@ class FrameworkSettings(Config):
     attempts: Count = _default("attempts")
     cache_tokens: int | None = Field(None, ge=0)
     outage_timeout: Seconds = _default("outage_timeout")
+    pause_timeout: Seconds = _default("pause_timeout")
+    run_id: str = Field(default_factory=layout.new_run_id)
+    keep_steps: Count | None = None
 
     @property
     def concurrency(self) -> int:

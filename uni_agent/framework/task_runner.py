@@ -43,7 +43,6 @@ async def run_task(task_runner: TaskRunner, group: Group, item: Item) -> Result:
         )
         await _hand_over(task_runner, group, item, result)
     except asyncio.CancelledError:
-        group.failed += 1
         _note(item, "stopped", "the run was stopped")
         raise
     return result
@@ -52,22 +51,25 @@ async def run_task(task_runner: TaskRunner, group: Group, item: Item) -> Result:
 async def _hand_over(task_runner: TaskRunner, group: Group, item: Item, result: Result) -> None:
     record = result.record
     if not record.has_verdict:
-        group.failed += 1
-        return _note(item, "not written", f"an error has no reward: {record.error}")
+        return _leave_out(group, item, f"an error has no reward: {record.error}")
     trajectories = _select(result.work.trajectories, task_runner.longest_only)
     if not trajectories:
-        return _note(item, "not written", f"no token was sampled; the agent stopped with {record.stop_reason}")
+        return _leave_out(group, item, f"no token was sampled; the agent stopped with {record.stop_reason}")
     try:
         score = await task_runner.writer.write(group, record, trajectories)
     except Exception as error:  # noqa: BLE001 - TransferQueue and a user's reward function raise what they like
-        group.failed += 1
         problem = f"scoring or writing it failed: {type(error).__name__}: {error}"
         log.error("%s is not in TransferQueue: %s", item.log_id, problem)
-        return _note(item, "not written", problem)
+        return _leave_out(group, item, problem)
     group.written += 1
     keys = ", ".join(group.key(item.rollout_index, index) for index in range(len(trajectories)))
     by = "verl's reward loop" if task_runner.writer.judged else "the task"
     return _note(item, "written", f"{keys}, with the score {score} from {by}")
+
+
+def _leave_out(group: Group, item: Item, problem: str) -> None:
+    group.problem = problem
+    _note(item, "not written", problem)
 
 
 def _select(trajectories: list[Trajectory], longest_only: bool) -> list[Trajectory]:

@@ -33,7 +33,7 @@ class Group:
     fields: dict[str, Any]  # the prompt's, which each trajectory carries; `uid` and `global_steps` among them
     validate: bool
     written: int = 0  # rollouts
-    failed: int = 0
+    problem: str = ""  # why the last rollout that wrote nothing did not
 
     @property
     def uid(self) -> str:
@@ -54,8 +54,8 @@ class Group:
         await self._mark("running")
 
     async def end(self) -> None:
-        """Only after its last write. verl takes a group that is `finished` to have something to train on."""
-        await self._mark("finished" if self.written and not self.failed else "failure")
+        """Only after its last write. verl trains on a `finished` group, and may discard all of a `failure`."""
+        await self._mark("finished" if self.written else "failure")
 
     async def _mark(self, status: str) -> None:
         tag = {"is_prompt": True, "status": status, "global_steps": self.step}

@@ -2,6 +2,7 @@
 
 `start` opens each launch with the plan and the manifest, `record` gives a rollout's outcome, and `stop` ends a launch.
 `usage` gives what the run has used so far or, with a `log_id`, what a rollout had used when it was cut off.
+A training run has no plan, and its entries are those of `training`.
 """
 
 from __future__ import annotations
@@ -18,6 +19,7 @@ import orjson
 from uni_agent.errors import BadInput, choices
 from uni_agent.results import layout
 from uni_agent.results.record import FORMAT_VERSION, Record
+from uni_agent.results.training import Training
 from uni_agent.usage import Usage
 
 
@@ -43,6 +45,7 @@ class Run:
     total_usage: Usage = field(default_factory=Usage)  # as last journaled
     cut_off_usage: dict[str, Usage] = field(default_factory=dict)  # of pending rollouts, by log id
     read_up_to: int = 0  # in the journal, so that a running run is read in steps
+    training: Training | None = None  # the figures by step, if it is a training run
 
     def rollouts(self) -> Iterator[Record]:
         """One record for each planned rollout, in order; a pending one for those with none."""
@@ -61,6 +64,9 @@ class Run:
         return max(self.total_usage, recorded, key=lambda usage: usage.prompt_tokens + usage.completion_tokens)
 
     def apply(self, entry: dict[str, Any]) -> None:
+        if self.training or entry.get("training"):
+            self.training = self.training or Training()
+            self.training.apply(entry, self.read_up_to)
         if entry["type"] == "start":
             self.rows = [PlannedRow(*row) for row in entry["rows"]]
             self.n, self.about, self.stopped = entry["n"], entry["about"], None
@@ -94,6 +100,13 @@ def read_run(log_dir: Path, run_id: str, so_far: Run | None = None) -> Run:
         raise BadInput(f"{log_dir} has no run '{run_id}'. {choices(run_id, layout.run_ids(log_dir))}") from None
     except OSError as error:
         raise BadInput(f"{path}: {error.strerror}.") from None
+    return run
+
+
+def read_evaluation(log_dir: Path, run_id: str) -> Run:
+    """For a command that needs the run's plan, which a training run does not have."""
+    if (run := read_run(log_dir, run_id)).training:
+        raise BadInput(f"'{run_id}' is a training run, which this command cannot work on. Use `report` or `view`.")
     return run
 
 

@@ -49,6 +49,7 @@ def headline(run: Run, live: bool) -> dict[str, Any]:
         "resolve_rate": counts["resolved"] / planned if planned else 0.0,
         "resolve_rate_graded": counts["resolved"] / graded if graded else None,
         "ci95": list(statistics.interval([count / run.n for count in _resolved_per_row(run, records)])),
+        **(run.training.headline(live) if run.training else {}),
     }
 
 

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from uni_agent.errors import BadInput
-from uni_agent.results import claim, compare, journal, layout, report
+from uni_agent.results import claim, compare, journal, layout, report, training_steps
 from uni_agent.results.folder import inside, open_inside
 from uni_agent.results.record import Record
 
@@ -60,9 +60,11 @@ class Logs:
             version = _version(run.read_up_to, run.ending, live, sorted(running))
             if version == known:
                 return None
+            if run.training:
+                return {"version": version, "figures": training_steps.training_figures(run, live)}
             return {
                 "version": version,
-                "figures": report.figures(run, live),
+                "figures": report.figures(run, live) | {"run_id": run_id},
                 "about": run.about,
                 "columns": COLUMNS.split(),
                 "rows": [_row(record, record.log_id in running) for record in run.rollouts()],
@@ -111,6 +113,9 @@ class Logs:
             return self._headlines[run_id][1]
 
     def _read(self, run_id: str) -> _Run:
+        if "@" in run_id:  # such as "my-run@train-step7"
+            run_id, _, step = run_id.partition("@")
+            return _Run(**vars(training_steps.read_step(self.log_dir, self._read(run_id), step)))
         run = self._runs.pop(run_id, None) or _Run(run_id)
         try:
             with open_inside(self.log_dir, layout.journal_path(self.log_dir, run_id).name) as file:

@@ -42,11 +42,15 @@ class CpuEngine(Engine):
     """Logprobs are raw, as `vllm serve` gives them, or with `processed_logprobs` those of the distribution that was
     sampled, as verl asks for. `tokens_run` counts the tokens that went through the model."""
 
-    def __init__(self, model_path: str, *, processed_logprobs: bool = False, cached_sessions: int = 8) -> None:
+    def __init__(
+        self, model_path: str, *, processed_logprobs: bool = False, cached_sessions: int = 8, model: Any = None
+    ) -> None:
+        """With `model`, which may be a trainer's and on any device, no weights are loaded."""
         for package in ("torch", "transformers"):
             if importlib.util.find_spec(package) is None:
                 raise BadInput(f"--engine cpu needs {package}. Install the extra: pip install 'uni-agent[cpu]'.")
         self.tokens_run = 0
+        self._model = model
         self._model_path = os.path.expanduser(model_path)
         self.logprobs_kind = "processed" if processed_logprobs else "raw"
         self._cached_sessions = cached_sessions
@@ -69,6 +73,11 @@ class CpuEngine(Engine):
 
     def release(self, session: str) -> None:
         self._caches.pop(session, None)
+
+    async def load_weights(self, weights: Mapping[str, Any]) -> None:
+        """Call it only while nothing is being generated."""
+        await self._run(self._model.load_state_dict, weights)
+        self._caches.clear()
 
     async def generate(self, generation: Generation) -> AsyncGenerator[Output, None]:
         import torch
@@ -104,6 +113,13 @@ class CpuEngine(Engine):
         return await asyncio.get_running_loop().run_in_executor(self._thread, work, *arguments)
 
     def _load(self) -> None:
+        if self._model is None:
+            self._load_checkpoint()
+        self.max_model_len = getattr(self._model.config.get_text_config(), "max_position_embeddings", None)
+        eos = self._model.generation_config.eos_token_id
+        self._eos_ids = eos if isinstance(eos, list) else [eos]
+
+    def _load_checkpoint(self) -> None:
         import torch
         from transformers import AutoModelForCausalLM
 
@@ -113,19 +129,17 @@ class CpuEngine(Engine):
             self._model = AutoModelForCausalLM.from_pretrained(self._model_path, dtype=torch.float32).eval()
         except (OSError, ValueError) as error:
             raise BadInput(f"--engine cpu cannot load the weights of {self._model_path}: {error}") from error
-        self.max_model_len = getattr(self._model.config.get_text_config(), "max_position_embeddings", None)
-        eos = self._model.generation_config.eos_token_id
-        self._eos_ids = eos if isinstance(eos, list) else [eos]
 
     def _forward(self, cache: _Cache, ids: list[int]) -> Any:
         import torch
 
         with torch.no_grad():
-            out = self._model(torch.tensor([ids]), past_key_values=cache.values, use_cache=True, logits_to_keep=1)
+            given = torch.tensor([ids], device=self._model.device)
+            out = self._model(given, past_key_values=cache.values, use_cache=True, logits_to_keep=1)
         cache.values = out.past_key_values
         cache.ids += ids
         self.tokens_run += len(ids)
-        return out.logits[0, -1].double()
+        return out.logits[0, -1].cpu().double()
 
     def _sample(
         self, logits: Any, ids: list[int], begin: int, sampling: Mapping[str, Any], random: Any

@@ -4,6 +4,7 @@ import { card, fact, fill, h, inSteps, longText, notice, table } from "./dom.js"
 import { badge, compact, count, date, duration, percent, several, words } from "./format.js";
 import { link } from "./links.js";
 import { rolloutTable } from "./table.js";
+import { training } from "./training.js";
 
 const MOST_BARS = 12;
 
@@ -11,9 +12,11 @@ export function runPage(runId) {
   const [top, bottom, manifest] = [h(".page"), h(".cards"), h("details.card")];
   const rollouts = rolloutTable(runId);
   const filtered = (query) => link(["run", runId], query);
+  const view = {};
   let aboutText;
 
   function update({ figures: run, about, columns, rows }) {
+    if (run.training) return fill(element, training(run, view));
     const counts = { ...run.counts, running: 0, pending: 0, error: 0 };
     const at = columns.indexOf("outcome");
     for (const row of rows) if (["running", "pending", "error"].includes(row[at])) counts[row[at]] += 1;
@@ -43,7 +46,9 @@ export function runPage(runId) {
   }
 
   const element = h(".page", top, rollouts.element, bottom, manifest);
-  return { element, crumbs: [[runId]], api: ["run", runId], update, queryChanged: rollouts.queryChanged };
+  const [parent, step] = runId.split("@"); // a step of a training run is shown as a run of its own
+  const crumbs = step ? [[parent, link(["run", parent])], [step]] : [[runId]];
+  return { element, crumbs, api: ["run", runId], update, queryChanged: rollouts.queryChanged };
 }
 
 function title(run) {
@@ -107,7 +112,8 @@ function errors(run, filtered) {
       ),
       h("", causes.map(cause)),
     );
-  return card("Errors by cause", "These have no verdict. Resuming the run tries them again.", run.errors.map(group));
+  const next = run.run_id.includes("@") ? "The trainer did not get them." : "Resuming the run tries them again.";
+  return card("Errors by cause", `These have no verdict. ${next}`, run.errors.map(group));
 }
 
 function repositories(run, filtered) {
