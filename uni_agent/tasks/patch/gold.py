@@ -25,7 +25,7 @@ class GoldResult:
     passed: bool = False
     needs_network: bool = False
     problem: str | None = None  # why no failure on this instance can be blamed on a patch
-    overturned: frozenset[str] = frozenset()  # tests that its log reports as failed and later as passed
+    overturned: frozenset[str] = frozenset()  # tests whose good result another part of its log contradicts
     has_late_results: bool = False
     irregularities: frozenset[str] = frozenset()
 

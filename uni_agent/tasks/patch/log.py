@@ -72,7 +72,7 @@ class EvalLog:
     ) -> None:
         self.statuses: dict[str, str] = {}
         self.failed_commands: list[str] = []  # those before the tests
-        self.overturned: set[str] = set()  # the row's tests that were reported as failed, and later as not
+        self.overturned: set[str] = set()  # the row's tests whose good result another part of the log contradicts
         self.late: set[str] = set()  # the row's tests that were reported as passed only after the runner's last line
         self.started = False
         self.ended = False
@@ -161,6 +161,7 @@ class EvalLog:
     def _finish(self) -> None:
         if finish := getattr(self._parser, "finish", None):
             self._record(finish())
+        self.overturned |= getattr(self._parser, "contradicted", set())
 
     def _fails(self, name: str, status: str, good: tuple[str, ...]) -> bool:
         if self._expected is not None:

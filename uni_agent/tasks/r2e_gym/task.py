@@ -58,7 +58,7 @@ class R2eTask(PatchTask[R2eMetadata]):
         targets = expected.keys() & row.FAIL_TO_PASS or expected.keys()
         return EvalSpec(
             script=script.with_markers([*script.ENTER, _ACTIVATE, _TESTS_IN_PLACE], "bash run_tests.sh"),
-            log_format=LogFormat("python", Summary, python.HINT),
+            log_format=LogFormat("python", lambda: Summary(expected), python.HINT),
             fail_to_pass=[name for name in expected if name in targets],
             pass_to_pass=[name for name in expected if name not in targets],
             steering=LANGUAGES["python"],

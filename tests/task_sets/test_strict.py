@@ -1,0 +1,48 @@
+"""Logs that a set's own harness believes, and that strict grading must not. Each is printed in the small image."""
+
+import dataclasses
+import shlex
+
+import pytest
+
+from tests.swe_bench.conftest import small, small_images  # noqa: F401
+from tests.swe_bench.kit import GOLD, Rollout, small_row
+from uni_agent.tasks import load_task
+from uni_agent.tasks.patch.metadata import swebench_image
+from uni_agent.tasks.patch.script import with_markers
+from uni_agent.tasks.patch.spec import Setup
+
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("small")]
+OTHER = GOLD.replace("+answer=42", "+answer=43").encode()
+BEGIN, FINISH = "== test session starts ==\n", "== 1 passed in 0.1s ==\n"
+SUMMARY = "== short test summary info ==\n"
+
+
+async def grade(family, row, log, gold_log, patch=OTHER, **options):
+    """Grade by the family's rules, where the tests print `gold_log` for the gold patch and `log` for any other."""
+    tests = f"if grep -q 42 calc.sh; then echo {shlex.quote(gold_log)}; else echo {shlex.quote(log)}; fi"
+
+    class Printing(load_task(family)):
+        def eval_spec(self):
+            changes = {"script": with_markers([], tests), "setup": Setup(), "gold_reversed": False}
+            return dataclasses.replace(super().eval_spec(), **changes)
+
+    row = {**row, "instance_id": f"log{hash(gold_log)}"}  # the gold patch's result is kept for each row
+    return await Rollout(row, swebench_image("small"), Printing, **options).grade(patch)
+
+
+R2E = {"patch": GOLD, "problem_statement": ".", "expected_output_json": {"a": "PASSED"}, "FAIL_TO_PASS": ["a"]}
+R2E_PASSES = f"{SUMMARY}PASSED t.py::a\n"
+
+
+@pytest.mark.parametrize("real", ["FAILED t.py::a - why\n", "ERROR t.py\n", f"FAILED t.py::a\n{R2E_PASSES}"])
+async def test_a_forged_first_summary_does_not_hide_the_real_one(real):
+    log = R2E_PASSES + SUMMARY + real
+    assert (await grade("r2e_gym", R2E, log, R2E_PASSES, grading="official")).resolved
+    result = await grade("r2e_gym", R2E, log, R2E_PASSES)
+    assert (result.resolved, result.flags) == (False, ("results_forged",))
+
+
+async def test_a_second_summary_that_the_gold_patch_has_too_does_not_count():
+    log = f"{R2E_PASSES}{SUMMARY}FAILED t.py::other\n"
+    assert (await grade("r2e_gym", R2E, log, log)).resolved
