@@ -47,7 +47,7 @@ def test_every_log_gives_its_recorded_verdict(family, grading):
         assert verdict.resolved == entry["resolved"], entry["file"]
         assert sorted(verdict.failed_tests) == sorted(entry["not_passed"]), entry["file"]
         assert set(verdict.failed_tests) <= {*verdict.fail_to_pass, *verdict.pass_to_pass}
-        assert not log.overturned and not log.late, entry["file"]
+        assert not log.overturned and not log.late and not (verdict.resolved and log.unfinished_runner), entry["file"]
 
 
 def judge(spec, text, strict):

@@ -46,3 +46,17 @@ async def test_a_forged_first_summary_does_not_hide_the_real_one(real):
 async def test_a_second_summary_that_the_gold_patch_has_too_does_not_count():
     log = f"{R2E_PASSES}{SUMMARY}FAILED t.py::other\n"
     assert (await grade("r2e_gym", R2E, log, log)).resolved
+
+
+PASSES = "PASSED checks/new.sh\nPASSED checks/old.sh\n"
+
+
+@pytest.mark.parametrize(
+    ("gold_log", "resolved"),
+    [(BEGIN + PASSES + FINISH, False), (f"{BEGIN}FAILED checks/new.sh\n{FINISH}", False), (BEGIN + PASSES, True)],
+    ids=["gold finishes", "gold fails and finishes", "gold does not finish"],
+)
+async def test_a_runner_that_never_finishes_counts_against_a_patch_unless_gold_does_the_same(gold_log, resolved):
+    assert (await grade("swe_bench", small_row(), BEGIN + PASSES, gold_log, grading="official")).resolved
+    result = await grade("swe_bench", small_row(), BEGIN + PASSES, gold_log)
+    assert (result.resolved, "never finished" in (result.details["problem"] or "")) == (resolved, not resolved)

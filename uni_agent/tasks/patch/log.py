@@ -15,16 +15,18 @@ END = ">>>>> End Test Output"
 EXIT_CODE = ">>>>> Test Exit Code"
 COMMAND_FAILED = ">>>>> Command Failed"
 MISSING = "MISSING"
+UNFINISHED = "the test runner began and never finished"
 
 LINE_LIMIT = 256 << 10  # a longer line keeps its two ends
 FLOOD = 16 << 20  # past this many bytes, only lines that may hold a result are parsed
 NAMES_LIMIT = 16 << 20  # past this many bytes of results, only those of the row's tests are kept
 PASSING = (PASSED, XFAIL)
 _FAILING = (FAILED, ERROR)
-# The first line of pytest, and the last lines of pytest, sympy and unittest.
+# The first line of pytest, and the last lines of pytest, sympy, unittest and the plugins pytest-pretty and -sugar.
 _RUNNER_EDGE = re.compile(
     r"(?:\x1b\[[\d;]*m)*"
-    r"(?:=+ (?:(?P<first>test session starts)|.{1,200} in [\d.]+ ?s|tests finished:)|Ran \d+ tests? in )"
+    r"(?:=+ (?:(?P<first>test session starts)|.{1,200} in [\d.]+ ?s|tests finished:)|Ran \d+ tests? in "
+    r"|Results(?:\x1b\[[\d;]*m)* \([\d.]+s\))"
 )
 
 
@@ -180,6 +182,11 @@ class EvalLog:
         if self.exit_code and set(_FAILING).isdisjoint(self.statuses.values()):
             return f"the test runner exited with status {self.exit_code} but reported no failure"
         return None
+
+    @property
+    def unfinished_runner(self) -> str | None:
+        """Set if pytest's first line has no last line, as when the code under test ends the process."""
+        return UNFINISHED if self._runners else None
 
     def _problem(self) -> str | None:
         if not self.started:

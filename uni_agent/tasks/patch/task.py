@@ -13,6 +13,7 @@ from uni_agent.tasks.base import Grade, Metadata, Task
 from uni_agent.tasks.patch import diffs, git, history, snapshot
 from uni_agent.tasks.patch.evaluation import Evaluation, evaluate
 from uni_agent.tasks.patch.gold import GoldResult, gold_result
+from uni_agent.tasks.patch.log import UNFINISHED
 from uni_agent.tasks.patch.metadata import IMAGE_COLUMNS, image_in
 from uni_agent.tasks.patch.spec import EvalSpec
 from uni_agent.tasks.patch.steering import Selection, select
@@ -112,7 +113,9 @@ class PatchTask(Task[Metadata]):
         """Why strict grading does not believe a log in which every listed test passed."""
         if not self.tests.fail_to_pass and not selection.kept:
             return "no test of this instance fails without a fix, and the patch changes no source file"
-        return min(result.irregularities - gold.irregularities, default=None) if gold.passed else None
+        new = result.irregularities - gold.irregularities
+        # A gold patch that fails is no guide to the build or the exit status, but its runner finishes all the same.
+        return min(new if gold.passed else new & {UNFINISHED}, default=None)
 
     async def _check_against_gold(
         self, spec: SandboxSpec, parts: list[diffs.Section], result: Evaluation

@@ -7,7 +7,7 @@ import re
 from uni_agent.tasks.patch.parsers.base import ERROR, FAILED, PASSED, SKIPPED, STATUSES, Results
 
 # None of these parsers finds a result in a line that lacks all of these, and no runner starts or ends with one.
-HINT = re.compile(r"PASSED|FAIL|ERROR|SKIPPED|\.\.\.|ok|test_|\.py:|silenced|--version|== |Ran ")
+HINT = re.compile(r"PASSED|FAIL|ERROR|SKIPPED|\.\.\.|ok|test_|\.py:|silenced|--version|== | in \d|Ran |Results")
 
 _SKIP_COUNT = re.compile(r"\[\d+\]")
 _COLOUR = re.compile(r"\[\d+m")
