@@ -204,3 +204,11 @@ def test_a_template_may_not_show_what_names_the_fix(field):
     row = task_set("swe_smith").convert(published("swe_smith", "dominate")[0], "test")
     with pytest.raises(BadInput, match=field):
         resolve(row, prompt_template=[{"role": "user", "content": f"{{{field}}}"}])
+
+
+def test_an_r2e_row_whose_fix_changes_no_status_is_left_out(tmp_path, capsys):
+    row = {**published("r2e_gym")[0], "expected_output_json": '{"a": "PASSED"}'}
+    logs = [f"short test summary info\nPASSED t.py::a\n{more}" for more in ("", "ERROR u.py")]
+    records = [{**row, "execution_result_content": json.dumps({"old_commit_res_stdout": log})} for log in logs]
+    assert len(preprocess("r2e_gym", lines(tmp_path / "rows.jsonl", records), tmp_path)) == 1
+    assert "Left out 1 row: a fix that changes no test's status" in capsys.readouterr().out

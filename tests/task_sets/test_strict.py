@@ -60,3 +60,10 @@ async def test_a_runner_that_never_finishes_counts_against_a_patch_unless_gold_d
     assert (await grade("swe_bench", small_row(), BEGIN + PASSES, gold_log, grading="official")).resolved
     result = await grade("swe_bench", small_row(), BEGIN + PASSES, gold_log)
     assert (result.resolved, "never finished" in (result.details["problem"] or "")) == (resolved, not resolved)
+
+
+@pytest.mark.parametrize(("family", "row", "log"), [("swe_bench", small_row(), PASSES), ("r2e_gym", R2E, R2E_PASSES)])
+async def test_an_empty_patch_does_not_resolve_although_the_listed_tests_pass(family, row, log):
+    assert (await grade(family, row, log, log, b"", grading="official")).resolved
+    assert not (await grade(family, row, log, log, b"")).resolved
+    assert (await grade(family, row, log, log)).resolved

@@ -111,8 +111,8 @@ class PatchTask(Task[Metadata]):
 
     def _unproven(self, result: Evaluation, gold: GoldResult, selection: Selection) -> str | None:
         """Why strict grading does not believe a log in which every listed test passed."""
-        if not self.tests.fail_to_pass and not selection.kept:
-            return "no test of this instance fails without a fix, and the patch changes no source file"
+        if not selection.kept:
+            return "the patch changes no source file, so the listed tests pass without a fix"
         new = result.irregularities - gold.irregularities
         # A gold patch that fails is no guide to the build or the exit status, but its runner finishes all the same.
         return min(new if gold.passed else new & {UNFINISHED}, default=None)

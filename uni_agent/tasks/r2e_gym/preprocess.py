@@ -58,6 +58,8 @@ def _adapt(record: Record) -> Record:
     source = [diff for diff in row.parsed_commit_content.file_diffs if not _IS_TEST(diff.header.file.path)]
     if not (patch := "".join(_git_diff(diff) for diff in source if not diff.is_binary_file)):
         raise LeftOut("a commit that changes nothing but tests")
+    if not (targets := _changed_by_the_fix(row.expected_output_json, row.execution_result_content)):
+        raise LeftOut("a fix that changes no test's status")
     issue = re.search(r"\[ISSUE\](.*?)(\[/ISSUE\]|\Z)", row.problem_statement, re.DOTALL)
     return {
         "instance_id": record.get("instance_id") or f"{row.repo_name}__{row.commit_hash}",
@@ -65,14 +67,17 @@ def _adapt(record: Record) -> Record:
         "problem_statement": (issue[1] if issue else row.problem_statement).strip(),
         "patch": patch,
         "expected_output_json": row.expected_output_json,
-        "FAIL_TO_PASS": _changed_by_the_fix(row.expected_output_json, row.execution_result_content),
+        "FAIL_TO_PASS": targets,
     }
 
 
 def _changed_by_the_fix(expected: dict[str, str], run: MakersRun) -> list[str]:
     parser = Summary()
     before = dict(result for line in (run.old_commit_res_stdout or "").splitlines() for result in parser(line))
-    return [plain(name) for name, status in expected.items() if before.get(plain(name)) != status]
+    after = {plain(name): status for name, status in expected.items()}
+    changed = [name for name, status in after.items() if before.get(name) != status]
+    # If the fix only removes a result, such as an error in collecting a file, no one test stands for it.
+    return changed or (list(after) if before != after else [])
 
 
 def _git_diff(diff: FileDiff) -> str:

@@ -45,7 +45,7 @@ class R2eMetadata(TaskMetadata):
     repo: str = ""
     patch: str = ""
     expected_output_json: Annotated[dict[str, str], BeforeValidator(_from_json), Field(min_length=1)]
-    FAIL_TO_PASS: TestNames = []  # the tests whose status the fix changes. If there are none, all count as such
+    FAIL_TO_PASS: TestNames = []  # the tests whose status the fix changes
 
 
 class R2eTask(PatchTask[R2eMetadata]):
@@ -55,7 +55,7 @@ class R2eTask(PatchTask[R2eMetadata]):
     def eval_spec(self) -> EvalSpec:
         row = self.metadata
         expected = {plain(name): status for name, status in row.expected_output_json.items()}
-        targets = expected.keys() & row.FAIL_TO_PASS or expected.keys()
+        targets = expected.keys() & row.FAIL_TO_PASS
         return EvalSpec(
             script=script.with_markers([*script.ENTER, _ACTIVATE, _TESTS_IN_PLACE], "bash run_tests.sh"),
             log_format=LogFormat("python", lambda: Summary(expected), python.HINT),
