@@ -196,7 +196,8 @@ def test_a_source_file_with_doctests_is_neither_hidden_nor_restored():
     (record,) = published("swe_smith", "inflect")
     spec = preprocessed_spec("swe_smith", record)
     assert "tests/test_pwd.py" in spec.protected
-    assert not [path for path in spec.protected if path.startswith("inflect/")] and "inflect/" not in spec.setup.hide
+    assert not [path for path in spec.protected if path.startswith("inflect/")]
+    assert "inflect/__init__.py" not in spec.setup.hide
 
 
 @pytest.mark.parametrize("field", ["instance_id", "patch"])

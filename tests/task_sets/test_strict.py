@@ -67,3 +67,29 @@ async def test_an_empty_patch_does_not_resolve_although_the_listed_tests_pass(fa
     assert (await grade(family, row, log, log, b"", grading="official")).resolved
     assert not (await grade(family, row, log, log, b"")).resolved
     assert (await grade(family, row, log, log)).resolved
+
+
+LINE = "answer=41 # a line that only the working code has"
+BUG = GOLD.replace("answer=41", LINE) + "".join(
+    f"diff --git a/{path} b/{path}\n--- a/{path}\n+++ b/{path}\n@@ -1 +1 @@\n-a\n+b\n" for path in ("p/A.java", "a.rs")
+)
+BUILT = f"""cd /testbed; echo '{LINE}' >calc.sh; mkdir p; echo a | tee p/A.java >a.rs
+printf '%s\\n' dist target node_modules >>.gitignore; git add calc.sh p a.rs; git commit -qam working
+mkdir -p dist other/dist out node_modules/a/lib target/debug/{{deps,incremental}}
+echo '({LINE})' | tee build/copy.js out/not-ignored.js >node_modules/a/lib/a.js
+printf 'PK\\0p/A.class' >target/own.jar; printf 'PK\\0q/A.class' >target/other.jar
+touch {{.,other}}/dist/min.js target/debug/{{own,incremental/a,deps/libown-1a.rlib,deps/libdep-2b.rlib}}
+echo a.rs: >target/debug/deps/own-1a.d; echo /registry/a.rs: >target/debug/deps/dep-2b.d"""
+
+
+def smith_row(repo, **changes):
+    row = {"instance_id": "a", "repo": f"swesmith/{repo}", "problem_statement": ".", "patch": GOLD}
+    return {**row, "FAIL_TO_PASS": ["a.B.c"], "PASS_TO_PASS": ["a.B.d"], **changes}
+
+
+async def test_a_smith_agent_gets_no_ignored_build_product_of_the_working_code():
+    row = smith_row("11ty__eleventy.e9a16667", patch=BUG)
+    agent = Rollout(row, swebench_image("small"), load_task("swe_smith"))
+    assert await agent.work("find build dist other out node_modules target -type f", image_script=BUILT) == b""
+    left = "build/lib.so other/dist/min.js out/not-ignored.js node_modules/a/lib/a.js target/other.jar"
+    assert set(agent.said.split()) == {*left.split(), "target/debug/deps/dep-2b.d", "target/debug/deps/libdep-2b.rlib"}

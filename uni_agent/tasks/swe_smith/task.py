@@ -25,6 +25,7 @@ from uni_agent.tasks.patch.spec import EvalSpec, Setup
 from uni_agent.tasks.patch.steering import LANGUAGES
 from uni_agent.tasks.patch.task import PatchTask
 from uni_agent.tasks.swe_smith.parsers import PARSERS, strict_surefire
+from uni_agent.tasks.swe_smith.products import remove_products
 
 
 @dataclass(frozen=True)
@@ -86,6 +87,7 @@ class SmithTask(PatchTask[SmithMetadata]):
         python, go = log_format.language == "python", log_format.language == "go"
         targets = _python_test_files(profile, row.FAIL_TO_PASS) - source if python else set()
         print_targets = _go_test_files(row.FAIL_TO_PASS, source) if go else _print(targets, only=".py")
+        hide = f"{print_targets} | xargs -0r rm -f --\n{remove_products(bug)}"
         return EvalSpec(
             script=script.with_markers(script.ENTER, _test_command(profile, listed)),
             log_format=log_format,
@@ -97,7 +99,7 @@ class SmithTask(PatchTask[SmithMetadata]):
             gold_reversed=True,
             protected=frozenset(_python_test_files(profile, listed) - source if python else ()),
             find_protected=_go_test_files(listed, source) if go else "",
-            setup=Setup(_add_bug(bug), bug, hide=f"{print_targets} | xargs -0r rm -f --", new_history=True),
+            setup=Setup(_add_bug(bug), bug, hide=hide, new_history=True),
             activate=script.CONDA_FOR_AGENT if python else "",
         )
 
