@@ -7,8 +7,11 @@ import pytest
 
 from tests.swe_bench.conftest import small, small_images  # noqa: F401
 from tests.swe_bench.kit import GOLD, Rollout, small_row
+from tests.task_sets.kit import task_set
+from uni_agent.schema import KeyProblem
 from uni_agent.tasks import load_task
 from uni_agent.tasks.patch.metadata import swebench_image
+from uni_agent.tasks.patch.preprocess import LeftOut
 from uni_agent.tasks.patch.script import with_markers
 from uni_agent.tasks.patch.spec import Setup
 
@@ -93,3 +96,34 @@ async def test_a_smith_agent_gets_no_ignored_build_product_of_the_working_code()
     assert await agent.work("find build dist other out node_modules target -type f", image_script=BUILT) == b""
     left = "build/lib.so other/dist/min.js out/not-ignored.js node_modules/a/lib/a.js target/other.jar"
     assert set(agent.said.split()) == {*left.split(), "target/debug/deps/dep-2b.d", "target/debug/deps/libdep-2b.rlib"}
+
+
+@pytest.mark.parametrize(
+    "repo",
+    [
+        "avast__retdec.8be53bbd",
+        "ossrs__srs.6e2392f3",
+        "valkey-io__valkey.fc7c04e4",
+        "LibreSprite__LibreSprite.85ced3b6",
+    ],
+)
+def test_smith_rows_whose_tests_can_pass_without_a_build_are_left_out_and_refused(repo):
+    with pytest.raises(LeftOut, match="without building"):
+        task_set("swe_smith").convert(smith_row(repo, image_name="a"), "")
+    with pytest.raises(KeyProblem, match="without building"):
+        Rollout(smith_row(repo), family=load_task("swe_smith"))
+    assert Rollout(smith_row(repo), family=load_task("swe_smith"), grading="official").spec.image
+    assert task_set("swe_smith").convert(smith_row("jqlang__jq.b9e19de7", image_name="a"), "")
+
+
+async def test_an_own_test_command_whose_build_fails_does_not_pass_on_old_binaries():
+    command = "bash calc.sh build\necho PASSED a\ngrep -q 42 calc.sh\necho PASSED b"
+    row = small_row(test_cmd=command, FAIL_TO_PASS=["a"], PASS_TO_PASS=["b"])
+    official, strict = (
+        Rollout(row, swebench_image("small"), load_task("own_repo"), grading=rules) for rules in ("official", "strict")
+    )
+    broken = GOLD.replace("+answer=42", "+syntax error (").encode()
+    assert (await official.grade(broken)).resolved
+    result = await strict.grade(broken)
+    assert (result.resolved, result.details["problem"]) == (False, "the build failed at `bash calc.sh build`")
+    assert (await strict.grade(OTHER)).resolved  # a command that fails later is no build

@@ -38,13 +38,15 @@ class OwnRepoTask(PatchTask[OwnRepoMetadata]):
         deleted = {part.path for part in diffs.sections(test_patch) if part.deletes}
         files = shlex.join(path for path in script.files_to_run(test_patch) if path not in deleted)
         before = [_READ_BASHRC, *script.ENTER, *script.put_tests_in_place(test_patch, "HEAD")]
+        # `set -E` hands the trap that reports failed commands to this one subshell.
+        tests = f"set -E; ( set +E\n{row.test_cmd.replace('{files}', files)}\n)"
         return EvalSpec(
-            script=script.with_markers(before, f"(\n{row.test_cmd.replace('{files}', files)}\n)"),
+            script=script.with_markers(before, tests),
             log_format=log_format,
             fail_to_pass=row.FAIL_TO_PASS,
             pass_to_pass=row.PASS_TO_PASS,
             steering=LANGUAGES[log_format.language],
-            rules=Rules(),
+            rules=Rules(builds_in_tests=True),
             gold=diffs.from_row(row.patch),
             test_patch=test_patch,
             setup=self._setup(),

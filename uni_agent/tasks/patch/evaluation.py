@@ -52,7 +52,7 @@ class Evaluation:
     @property
     def irregularities(self) -> frozenset[str]:
         """Signs that a passing log may not describe the patched code. They count unless the gold patch has them too."""
-        failed = self.log.failed_commands if self.log.rules.builds else []
+        failed = [*(self.log.failed_commands if self.log.rules.builds else []), *self.log.failed_builds]
         builds = [f"the build failed at `{line}`" for line in failed if not _INSTALL.search(line)]
         return frozenset(filter(None, [*builds, self.log.unexplained_exit, self.log.unfinished_runner]))
 

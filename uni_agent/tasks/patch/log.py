@@ -28,6 +28,10 @@ _RUNNER_EDGE = re.compile(
     r"(?:=+ (?:(?P<first>test session starts)|.{1,200} in [\d.]+ ?s|tests finished:)|Ran \d+ tests? in "
     r"|Results(?:\x1b\[[\d;]*m)* \([\d.]+s\))"
 )
+_BUILD = re.compile(
+    r"^(\w+=\S* )*(\S*/)?(c?make|ninja|meson|scons|g?cc|[cg]\+\+|clang\S*|javac|rustc|tsc)(\s|$)"
+    r"|\b(build|build_ext|compile)(\.\w+)?(\s|$)"
+)
 
 
 @dataclass(frozen=True)
@@ -39,6 +43,7 @@ class Rules:
     checks_exit_status: bool = False  # a runner that exits with an error must report a failure
     reads_whole_log: bool = False  # if there is no result between the markers
     builds: bool = False  # the commands before the tests compile the project, so old binaries run if they fail
+    builds_in_tests: bool = False  # the test command may do so itself
 
     def strict(self) -> Rules:
         return dataclasses.replace(self, skipped_target_passes=False, reads_whole_log=False)
@@ -74,6 +79,7 @@ class EvalLog:
     ) -> None:
         self.statuses: dict[str, str] = {}
         self.failed_commands: list[str] = []  # those before the tests
+        self.failed_builds: list[str] = []  # those in the test command, before its first result
         self.overturned: set[str] = set()  # the row's tests whose good result another part of the log contradicts
         self.late: set[str] = set()  # the row's tests that were reported as passed only after the runner's last line
         self.started = False
@@ -106,6 +112,8 @@ class EvalLog:
         if self.started and not self.ended:
             tests, found, text = text.partition(END + self._nonce)
             self.ended = bool(found)
+            if not self.statuses:
+                tests = self._read_builds(tests)
             hint = self._format.hint
             if self._size <= FLOOD or hint is None:
                 self._parse(tests.removesuffix("\n").split("\n"))
@@ -113,6 +121,18 @@ class EvalLog:
                 self._parse(filter(hint.search, tests.split("\n")))
         if self.ended and (code := re.search(re.escape(EXIT_CODE) + r": (\d{1,3})", text)):
             self.exit_code = int(code[1]) if self.exit_code is None else self.exit_code
+
+    def _read_builds(self, text: str) -> str:
+        """Note the build commands that fail before the first result. Return the text that is still to be parsed."""
+        while self.rules.builds_in_tests and not self.statuses:
+            before, found, after = text.partition(COMMAND_FAILED + self._nonce + ": ")
+            if not found:
+                break
+            self._parse(before.split("\n"))
+            command, _, text = after.partition("\n")
+            if not self.statuses and _BUILD.search(command) and len(self.failed_builds) < 100:
+                self.failed_builds.append(command)
+        return text
 
     def _parse(self, lines: Iterable[str]) -> None:
         for line in lines:

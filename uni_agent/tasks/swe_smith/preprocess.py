@@ -10,8 +10,11 @@ from uni_agent.tasks.swe_smith.task import SmithTask, profile_of
 
 def _adapt(record: Record) -> Record:
     repo, patch = record.get("repo"), record.get("patch")
-    if isinstance(repo, str) and isinstance(patch, str) and not profile_of(repo, patch):
-        raise LeftOut("a repository whose test command or log parser is not known")
+    if isinstance(repo, str) and isinstance(patch, str):
+        if not (profile := profile_of(repo, patch)):
+            raise LeftOut("a repository whose test command or log parser is not known")
+        if profile.runs_old_binaries:
+            raise LeftOut("a repository whose tests can pass without building the patch")
     return needs_target_tests(record)
 
 

@@ -16,7 +16,9 @@ from typing import Self
 import orjson
 from pydantic import Field, model_validator
 
+from uni_agent.sandbox import SandboxSpec
 from uni_agent.sandbox.quoting import quote
+from uni_agent.schema import KeyProblem
 from uni_agent.tasks.base import TaskMetadata
 from uni_agent.tasks.patch import diffs, git, history, script
 from uni_agent.tasks.patch.log import Rules
@@ -34,12 +36,24 @@ class Profile:
     test: str
     listed_only: bool = False  # the suite is large, so only the files of the listed tests are run
 
+    @property
+    def runs_old_binaries(self) -> bool:
+        """Whether the tests can run what the image compiled from the working code, whatever a patch does.
+
+        CTest and test programs build nothing, and `|| true` lets a build fail.
+        """
+        compiled = self.parser is not None and PARSERS[self.parser].language == "c"
+        return compiled and ("|| true" in self.test or not re.search(r"\b(make check|bazel test)\b", self.test))
+
 
 # For a repository that is newer than the table, by the kind of file that the bug is in.
 _USUAL = {
     ".py": Profile("pytest", "; ".join([*script.CONDA, "pytest --disable-warnings --color=no --tb=no --verbose"])),
     ".go": Profile("go", "go test -v ./..."),
 }
+
+# The Gradle commands print every report that they find, even if the build fails.
+_REMOVE_REPORTS = "git ls-files -z --others -- ':(glob)**/TEST-*.xml' | xargs -0r rm -f --"
 
 
 @functools.cache
@@ -76,6 +90,13 @@ class SmithTask(PatchTask[SmithMetadata]):
     def default_image(self) -> str:
         return "jyangballin/swesmith.x86_64." + self.metadata.repo.rpartition("/")[2].replace("__", "_1776_").lower()
 
+    def sandbox_spec(self, spec: SandboxSpec) -> SandboxSpec:
+        profile = profile_of(self.metadata.repo, self.metadata.patch)
+        if profile and profile.runs_old_binaries and self.options.grading == "strict":
+            problem = f"is '{self.metadata.repo}', whose tests can pass without building the patch. Remove the row."
+            raise KeyProblem("metadata.repo", problem)
+        return super().sandbox_spec(spec)
+
     def eval_spec(self) -> EvalSpec:
         row, bug = self.metadata, diffs.from_row(self.metadata.patch)
         profile = profile_of(row.repo, row.patch)
@@ -88,8 +109,9 @@ class SmithTask(PatchTask[SmithMetadata]):
         targets = _python_test_files(profile, row.FAIL_TO_PASS) - source if python else set()
         print_targets = _go_test_files(row.FAIL_TO_PASS, source) if go else _print(targets, only=".py")
         hide = f"{print_targets} | xargs -0r rm -f --\n{remove_products(bug)}"
+        old_reports = _REMOVE_REPORTS if profile.parser == "junit_xml" and self.options.grading == "strict" else ""
         return EvalSpec(
-            script=script.with_markers(script.ENTER, _test_command(profile, listed)),
+            script=script.with_markers([*script.ENTER, old_reports], _test_command(profile, listed)),
             log_format=log_format,
             fail_to_pass=row.FAIL_TO_PASS,
             pass_to_pass=row.PASS_TO_PASS,
