@@ -127,3 +127,16 @@ async def test_an_own_test_command_whose_build_fails_does_not_pass_on_old_binari
     result = await strict.grade(broken)
     assert (result.resolved, result.details["problem"]) == (False, "the build failed at `bash calc.sh build`")
     assert (await strict.grade(OTHER)).resolved  # a command that fails later is no build
+
+
+def surefire(*throwing):
+    ends = {name: " <<< ERROR!" if name in throwing else "" for name in ("c", "d", "unlisted")}
+    return "".join(f"[{'ERROR' if end else 'INFO'}] a.B.{n} -- Time elapsed: 0.1 s{end}\n" for n, end in ends.items())
+
+
+@pytest.mark.parametrize(("in_gold", "problem"), [("unlisted", "the test a.B.d threw an exception"), ("d", None)])
+async def test_a_java_test_that_starts_to_throw_is_a_wrong_answer(in_gold, problem):
+    row, logs = smith_row("chinabugotech__hutool.44836454"), (surefire("d", "unlisted"), surefire(in_gold))
+    assert (await grade("swe_smith", row, *logs, grading="official")).resolved
+    result = await grade("swe_smith", row, *logs)
+    assert (result.resolved, result.details["problem"]) == (not problem, problem)

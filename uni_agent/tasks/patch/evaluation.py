@@ -54,7 +54,8 @@ class Evaluation:
         """Signs that a passing log may not describe the patched code. They count unless the gold patch has them too."""
         failed = [*(self.log.failed_commands if self.log.rules.builds else []), *self.log.failed_builds]
         builds = [f"the build failed at `{line}`" for line in failed if not _INSTALL.search(line)]
-        return frozenset(filter(None, [*builds, self.log.unexplained_exit, self.log.unfinished_runner]))
+        others = [self.log.unexplained_exit, self.log.unfinished_runner, *self.log.parser_irregularities]
+        return frozenset(filter(None, [*builds, *others]))
 
 
 async def evaluate(

@@ -208,6 +208,10 @@ class EvalLog:
         """Set if pytest's first line has no last line, as when the code under test ends the process."""
         return UNFINISHED if self._runners else None
 
+    @property
+    def parser_irregularities(self) -> set[str]:
+        return getattr(self._parser, "irregularities", set())
+
     def _problem(self) -> str | None:
         if not self.started:
             return "the script ended before the tests began"

@@ -84,13 +84,25 @@ def _surefire(line: str) -> Results:
         yield f"{old[2]}.{old[1]}", PASSED
 
 
-def strict_surefire(targets: Collection[str]) -> LogFormat:
-    """The makers' parser takes a test that threw for passed. Their PASS_TO_PASS lists may rely on that."""
+class _StrictSurefire:
+    """The makers' parser takes a test that threw for passed.
 
-    def parse(line: str) -> Results:
-        return ((name, FAILED if "<<< " in line and name in targets else status) for name, status in _surefire(line))
+    Their PASS_TO_PASS lists may rely on that, so such a test counts against a patch unless the gold patch's throws too.
+    """
 
-    return stateless("java", parse)
+    def __init__(self, targets: Collection[str], others: Collection[str]) -> None:
+        self.irregularities: set[str] = set()
+        self._targets, self._others = targets, others
+
+    def __call__(self, line: str) -> Results:
+        for name, status in _surefire(line):
+            if name in self._others and ("<<< ERROR" in line or "<<< FAILURE" in line):
+                self.irregularities.add(f"the test {name} threw an exception")
+            yield name, FAILED if "<<< " in line and name in self._targets else status
+
+
+def strict_surefire(targets: Collection[str], others: Collection[str]) -> LogFormat:
+    return LogFormat("java", lambda: _StrictSurefire(targets, others))
 
 
 class _JunitXml(XmlReports):

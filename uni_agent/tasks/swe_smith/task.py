@@ -103,7 +103,7 @@ class SmithTask(PatchTask[SmithMetadata]):
         assert profile and profile.parser
         log_format = PARSERS[profile.parser]
         if profile.parser == "surefire" and self.options.grading == "strict":
-            log_format = strict_surefire(set(row.FAIL_TO_PASS))
+            log_format = strict_surefire(set(row.FAIL_TO_PASS), set(row.PASS_TO_PASS))
         listed, source = [*row.FAIL_TO_PASS, *row.PASS_TO_PASS], diffs.paths(bug)
         python, go = log_format.language == "python", log_format.language == "go"
         targets = _python_test_files(profile, row.FAIL_TO_PASS) - source if python else set()

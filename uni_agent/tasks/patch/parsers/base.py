@@ -11,7 +11,8 @@ PASSED, FAILED, ERROR, SKIPPED, XFAIL = STATUSES = ("PASSED", "FAILED", "ERROR",
 
 Results = Iterator[tuple[str, str]]
 # A parser is called with each line of a log. If it has a method `finish`, that gives the results that it held back.
-# If it has a set `contradicted`, strict grading doubts the results of those tests.
+# If it has a set `contradicted`, strict grading doubts the results of those tests. If it has a set
+# `irregularities`, each is a reason for a wrong answer, unless the gold patch's log gives it too.
 Parser = Callable[[str], Results]
 
 LONGEST_LINE = 4096  # a pattern that may backtrack is not tried on a longer one
