@@ -32,7 +32,8 @@ TASK_CONFIG = {"name": "command", "sandbox": {"provider": "local"}, "agent": AGE
 
 
 def make_row(number):
-    task = {"name": "command", "metadata": {"instance_id": f"touch-{number}", "verify": "test -f good"}}
+    metadata = {"instance_id": f"touch-{number}", "verify": "test -f good", "solution": "touch good"}
+    task = {"name": "command", "metadata": metadata}
     prompt = [{"role": "user", "content": "Make the file."}]
     return {"data_source": "touch", "prompt": prompt, "extra_info": {"tools_kwargs": {"task": task}}}
 

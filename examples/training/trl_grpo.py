@@ -1,6 +1,7 @@
-"""Train the tiny policy with TRL's GRPOTrainer on the CPU: python trl_grpo.py [FOLDER]
+"""Train the tiny policy with TRL's GRPOTrainer on the CPU: python trl_grpo.py [FOLDER [ROWS]]
 
-It needs the extra `trl`. FOLDER (by default `trl-demo`) gets the policy, the trainer's state and logs/.
+It needs the extra `trl`. FOLDER (by default `trl-demo`) gets the policy, the trainer's state and logs/. ROWS is a file
+to train on in place of the policy's own rows.
 """
 
 import sys
@@ -19,14 +20,14 @@ def config(folder, **changes):
     return GRPOConfig(str(folder), **values | changes)
 
 
-def main(folder):
+def main(folder, rows=None):
     if not (folder / "model/model.safetensors").exists():
         tiny_policy.make(folder)
     with Rollouts(folder / "task.json", tool_parser="hermes", log_dir=folder / "logs") as rollouts:
         trainer = GRPOTrainer(
             model=str(folder / "model"),
             args=config(folder),
-            train_dataset=rollouts.dataset(folder / "rows.jsonl"),
+            train_dataset=rollouts.dataset(rows or folder / "rows.jsonl"),
             rollout_func=rollouts.rollout_func,
             reward_funcs=rollouts.task_reward,
         )
@@ -39,4 +40,4 @@ def main(folder):
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1] if sys.argv[1:] else "trl-demo").absolute())
+    main(Path(sys.argv[1] if sys.argv[1:] else "trl-demo").absolute(), *sys.argv[2:3])
