@@ -50,7 +50,12 @@ def test_any_one_tag_may_be_dropped_or_doubled(parser, times):
         ("qwen3_coder", QWEN.replace("\n", "").replace("</parameter>", "", 1)),
         ("qwen3_coder", QWEN.replace("<tool_call>\n", "").replace("\n</tool_call>", "")),
         ("qwen3_coder", "<tool_call>\n" + QWEN + "\n</tool_call>"),
+        ("qwen3_coder", QWEN.replace("</parameter>", "</cmd>", 1)),
+        ("qwen3_coder", QWEN.replace("</parameter>", "</parameter", 1)),
+        ("qwen3_coder", QWEN.replace("</parameter>", "</parameter=cmd>", 1)),
+        ("glm47", re.sub(r"</?arg_\w+>", r"\g<0>\n\g<0>", FAMILIES["glm47"].calls(ONE))),
         ("hermes", HERMES.replace('"arguments"', '"parameters"')),
+        ("hermes", HERMES.replace('"arguments"', '"why": "to look", "arguments"')),
         ("llama3_json", "<|python_tag|>" + FAMILIES["llama3_json"].calls(ONE)),
         ("llama3_json", '{\n  "type": "function",\n  "name": "run",\n  "parameters": {"cmd": "ls -l", "n": 2}\n}'),
         ("mistral", '[TOOL_CALLS] [{"name": "run", "arguments": {"cmd": "ls -l", "n": 2}}]'),
@@ -125,6 +130,32 @@ def test_a_call_that_stops_in_a_value_is_unreadable_unless_it_was_cut_off(parser
 )
 def test_what_may_be_meant_as_a_call_is_never_taken_for_a_final_answer(parser, text):
     assert read(text, parser=parser) == [("text", text), ("unreadable", 1)]
+
+
+@pytest.mark.parametrize(
+    ("parser", "text"),
+    [
+        ("qwen3_coder", QWEN.replace("<parameter=n>", "</tool_call>\n<parameter=n>")),
+        ("qwen3_coder", QWEN.replace("<parameter=n>", "</function>\n<parameter=n>").removesuffix("</tool_call>")),
+        ("qwen3_coder", QWEN.replace("<parameter=n>", '<parameter name="n">')),
+        ("qwen3_coder", QWEN.replace("<parameter=n>", "<parameter=n")),
+        ("qwen3_coder", QWEN.replace("<parameter=n>", "<n>")),
+        ("hermes", '<tool_call>{"name": "run", "arguments": {"cmd": "ls"}, "n": 2}</tool_call>'),
+        ("hermes", '<tool_call>{"name": "run", "args": {"cmd": "ls"}}</tool_call>'),
+        ("hermes", '<tool_call>{"name": "run", "arguments": {"cmd": "ls", "cmd": "pwd"}}</tool_call>'),
+        ("llama3_json", '{"name": "run", "cmd": "ls"}'),
+        ("mistral", '[TOOL_CALLS]run[ARGS]{"cmd": "ls"}, "n": 2}'),
+        ("gemma4", "<|tool_call>call:run{n:1,n:2}<tool_call|>"),
+        ("olmo3", '<function_calls>run(cmd="ls", cmd="pwd")</function_calls>'),
+    ],
+)
+def test_a_call_never_runs_without_an_argument_that_the_model_wrote(parser, text):
+    assert read(text, parser=parser) == [("text", text), ("unreadable", 1)]
+
+
+def test_a_value_with_no_closing_tag_keeps_its_own_last_element():
+    call = ("run", {"cmd": "<parameters>\n</parameters>"})
+    assert read(FAMILIES["qwen3_coder"].calls(call).replace("</parameter>\n", "")) == [call]
 
 
 def test_a_stop_text_counts_outside_a_call_and_not_inside():

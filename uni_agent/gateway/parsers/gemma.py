@@ -6,10 +6,9 @@ import json
 import re
 from collections.abc import Iterable
 
-from uni_agent import jsontext
 from uni_agent.gateway.conversation import Call
 from uni_agent.gateway.parsers.base import NAME, Parser, Schemas
-from uni_agent.gateway.parsers.values import WORDS
+from uni_agent.gateway.parsers.values import WORDS, read_object
 
 _QUOTE = '<|"|>'
 _HEADER = re.compile(rf"(?:call:)?({NAME})(?=\{{)")
@@ -32,10 +31,8 @@ class Gemma4(Parser):
         header = _HEADER.match(text, at)
         if not header or not (found := _as_json(text, header.end())):
             return None
-        try:
-            return Call(header[1], jsontext.loads(found[0])), found[1]
-        except ValueError:
-            return None
+        arguments = read_object(found[0], 0)
+        return arguments and (Call(header[1], arguments[0]), found[1])
 
 
 def _as_json(text: str, at: int) -> tuple[str, int] | None:

@@ -8,13 +8,14 @@ from collections.abc import Iterable
 from uni_agent import jsontext
 from uni_agent.gateway.conversation import Call
 from uni_agent.gateway.parsers.base import NAME, Found, Parser, Schemas, skip
-from uni_agent.gateway.parsers.values import read_object
+from uni_agent.gateway.parsers.values import properties, read_object
 
-_NAMED = re.compile(r'\{\s*(?:"type"\s*:\s*"function"\s*,\s*)?"name"\s*:\s*"([^"]{1,256})"\s*,\s*"(?:param|argum)')
+_NAMED = re.compile(r'\{\s*(?:"type"\s*:\s*"function"\s*,\s*)?"name"\s*:\s*"([^"]{1,256})"\s*,\s*"')
+_ANOTHER_KEY = re.compile(r'\s*,\s*"[^"]{1,256}"\s*:')
 _LIST_START, _LIST_END = re.compile(r"\[\s*(?=\{)"), re.compile(r"\s*\]")
 
 
-def read_named(text: str, at: int) -> tuple[Call, int] | None:
+def read_named(text: str, at: int, schemas: Schemas) -> tuple[Call, int] | None:
     """A call as one object: {"name": "f", "arguments": {...}}."""
     if not (found := read_object(text, at)):
         return None
@@ -25,7 +26,13 @@ def read_named(text: str, at: int) -> tuple[Call, int] | None:
             arguments = jsontext.loads(arguments)
         except ValueError:
             return None
-    return (Call(name, arguments), end) if name and isinstance(name, str) and isinstance(arguments, dict) else None
+    if not (name and isinstance(name, str) and isinstance(arguments, dict)):
+        return None
+    others = call.keys() - {"name", "arguments", "parameters", "type", "id"}
+    has_object = "arguments" in call or "parameters" in call
+    if (others and not has_object) or others & properties(schemas.get(name, {})).keys():
+        return None  # some arguments stand outside their object, and the call would run without them
+    return Call(name, arguments), end
 
 
 class Hermes(Parser):
@@ -39,7 +46,7 @@ class Hermes(Parser):
         return [f'{{"name":{space}"{name}"' for name in names for space in ("", " ")]
 
     def read_call(self, text: str, at: int, schemas: Schemas) -> tuple[Call, int] | None:
-        return read_named(text, at)
+        return read_named(text, at, schemas)
 
 
 class Llama(Parser):
@@ -52,7 +59,7 @@ class Llama(Parser):
         return ['{"', '{ "', "{\n"]
 
     def read_call(self, text: str, at: int, schemas: Schemas) -> tuple[Call, int] | None:
-        found = read_named(text, at)
+        found = read_named(text, at, schemas)
         return found if found and found[0].name in schemas else None
 
     def begins_a_call(self, text: str, at: int, schemas: Schemas) -> bool:
@@ -74,6 +81,8 @@ class Headed(Parser):
         header = self._header.match(text, at)
         if not header or not (found := read_object(text, header.end())):
             return None
+        if _ANOTHER_KEY.match(text, found[1]):
+            return None  # the object was closed before its last argument
         return Call(header["name"], found[0], header.groupdict().get("id") or ""), skip(self._trailer, text, found[1])
 
 

@@ -11,7 +11,7 @@ from collections.abc import Iterable
 from uni_agent import jsontext
 from uni_agent.gateway.conversation import Call
 from uni_agent.gateway.parsers.base import Found, Parser, Schemas, skip
-from uni_agent.gateway.parsers.values import UNREADABLE, WORDS
+from uni_agent.gateway.parsers.values import UNREADABLE, WORDS, without_conflicts
 
 _FUNCTION = re.compile(r"([\w.-]{1,256})\(")
 _KEY = re.compile(r"[\s,]*+([^\s=,()'\"]{1,256})\s*=\s*")
@@ -35,12 +35,13 @@ class Olmo3(Parser):
     def read_call(self, text: str, at: int, schemas: Schemas) -> tuple[Call, int] | None:
         if not (function := _FUNCTION.match(text, at)):
             return None
-        arguments, at = {}, function.end()
+        pairs, at = [], function.end()
         try:
             while key := _KEY.match(text, at):
                 source, at = _value(text, key.end())
                 with warnings.catch_warnings(action="ignore"):
-                    arguments[key[1]] = jsontext.loads(json.dumps(ast.literal_eval(source)))
+                    pairs.append((key[1], jsontext.loads(json.dumps(ast.literal_eval(source)))))
+            arguments = without_conflicts(pairs)
         except UNREADABLE:
             return None
         end = _CALL_END.match(text, at)

@@ -13,6 +13,7 @@ from uni_agent.gateway.parsers.base import NAME, Parser, Schemas
 
 _MAX_UNCLOSED = 8  # tags inside a value, after which the search for their closing tags is given up
 _WORD = r"[^<>\n]{1,256}"
+_MISSPELT_END = re.compile(r"</(?P<word>\w{1,64})[^<>\n]{0,64}+>?\s*\Z")
 _QUOTED = r"""["']?(?P<{}>[^<>\n"']{{1,256}})["']?"""
 
 
@@ -37,6 +38,10 @@ class Tagged(Parser):
         self._function = re.compile(rf"(?P<tag>{self.function})(?:\s*(?P=tag)(?<=>))?")
         self._parameter = re.compile(rf"\s*(?P<tag>{parameter})(?:\s*(?P=tag))?")
         self._call_end = re.compile(rf"(?=\s*{end})|\s*{done}|(?={after_call})")
+        self._stray_parameter = re.compile(rf"(?:\s*(?:{self.function_end}|{end})){{0,8}}\s*{self.parameter}")
+        self._misspelt_parameter = re.compile(
+            rf"{self.parameter_end}\s*+(?!{_unnamed(self.parameter)})<(?:[^<>\n=]{{1,32}}=[\"']?)?(?P<key>\w{{1,64}})"
+        )
         self._after_call = re.compile(after_call)
         self._after_value = re.compile(after_value)
         self._after_doubled = re.compile(rf"(?:\s*{self.parameter_end}){{0,3}}{after_value}")
@@ -57,12 +62,19 @@ class Tagged(Parser):
             if not (ends := self._value_end(text, parameter.end(), values.properties(schema).keys() - {key})):
                 return None
             value, at = text[parameter.end() : ends[0]], ends[1]
+            if ends[0] == at:
+                value = _without_misspelt_end(value, key)
             if written.get(key, "").strip() not in ("", value.strip()):
                 return None  # two values for one key
             written[key] = value
             arguments[key] = self.value(self.trim(value, closed=ends[0] < at), parameter, schema)
         end = self._call_end.match(text, at)
-        return end and (Call(name, arguments), end.end())
+        if not end or self._stray_parameter.match(text, at):
+            return None  # if it was closed before its last parameter, it must not run without that one
+        swallowed = {tag["key"] for value in written.values() for tag in self._misspelt_parameter.finditer(value)}
+        if swallowed & (values.properties(schema).keys() - arguments.keys()):
+            return None
+        return Call(name, arguments), end.end()
 
     def trim(self, text: str, closed: bool) -> str:
         return text if closed else text.removesuffix("\n")
@@ -106,6 +118,14 @@ class Tagged(Parser):
         return likely
 
 
+def _without_misspelt_end(value: str, key: str) -> str:
+    """Where a value lacks its closing tag, the model may have written another, such as </command> or </parameters>."""
+    tag = _MISSPELT_END.search(value)
+    if tag and (tag["word"] == key or tag["word"].startswith(("param", "arg_"))) and f"<{tag['word']}" not in value:
+        return value[: tag.start()]
+    return value
+
+
 def _unnamed(pattern: str) -> str:
     return re.sub(r"\?P<\w+>", "?:", pattern)
 
@@ -133,10 +153,10 @@ class Glm(Tagged):
     start, end = "<tool_call>", "</tool_call>"
     function, function_end, nested = f"(?P<name>{NAME})", end, start
     parameter = (
-        rf"(?:<arg_key>){{1,2}}(?P<key>{_WORD})"
-        r"(?:(?:</arg_key>){0,2}\s*(?:<arg_value>){1,2}|(?:</arg_key>){1,2}\n?)"
+        rf"(?:<arg_key>\n?){{1,2}}(?P<key>{_WORD})"
+        r"(?:(?:\n?</arg_key>){0,2}\s*+<arg_value>(?:\n?<arg_value>)?|</arg_key>(?:\n?</arg_key>)?\n?)"
     )
-    loose_parameter = parameter.replace("(?:<arg_key>){1,2}", r"(?:(?:<arg_key>){1,2}|(?=\w{1,64}</arg_key>))")
+    loose_parameter = parameter.replace(r"(?:<arg_key>\n?){1,2}", r"(?:(?:<arg_key>\n?){1,2}|(?=\w{1,64}</arg_key>))")
     parameter_end = "</arg_value/?>"
     head = rf"{NAME}(?:\s*</?arg_|\n|[({{])|\{{|\w{{1,256}}</tool_call>\s*\Z"
 

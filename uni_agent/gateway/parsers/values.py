@@ -14,7 +14,17 @@ from uni_agent.gateway.conversation import Json
 WORDS = {"true": True, "false": False, "null": None, "none": None}
 UNREADABLE = (ValueError, SyntaxError, TypeError, RecursionError, MemoryError)
 _TYPES = {bool: "boolean", int: "integer", float: "number", list: "array", dict: "object", str: "string"}
-_DECODER = json.JSONDecoder(strict=False)
+
+
+def without_conflicts(pairs: list[tuple[str, Any]]) -> Json:
+    """The pairs as an object. Raises ValueError if a key has two values, since either may be meant."""
+    found = dict(pairs)
+    if len(found) < len(pairs) and any(found[key] != value for key, value in pairs):
+        raise ValueError("a key has two values")
+    return found
+
+
+_DECODER = json.JSONDecoder(strict=False, object_pairs_hook=without_conflicts)
 
 
 def read_object(text: str, at: int) -> tuple[Json, int] | None:
