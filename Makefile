@@ -13,7 +13,7 @@ train-demo:
 	@scripts/loopback-only $(BIN)/python examples/training/verl_cpu.py train-demo
 
 test: lint
-	$(BIN)/pytest -n 2 --dist loadfile --durations 15
+	$(BIN)/pytest -n 3 --dist loadfile --no-loadscope-reorder --durations 15
 
 test-fast:
 	@scripts/setup dev
