@@ -18,6 +18,7 @@ from tests.support.runs import Workspace
 from tests.training.kit import EXAMPLES, report, row, trl_python
 from uni_agent import BadInput
 from uni_agent.trl import Rollouts
+from uni_agent.trl.rollouts import _log_figures
 
 
 @pytest.fixture(scope="module")
@@ -69,6 +70,13 @@ def test_bad_rows_and_a_policy_that_agents_cannot_reach_are_refused(trainer, cau
             rollouts.rollout_func(prompts, SimpleNamespace(**trainer, args=SimpleNamespace(vllm_mode="colocate")))
 
 
+def test_an_error_of_one_step_in_three_is_logged_as_a_third():
+    metrics = defaultdict(list)
+    for figures in ({"groups": 2}, {"groups": 2, "errors/setup_failed": 1}, {"groups": 2}):
+        _log_figures(metrics, figures)
+    assert sorted(metrics["uni_agent/errors/setup_failed"]) == [0, 0, 1]
+
+
 def trainer_with_a_server(url):
     """What `rollout_func` reads of a GRPOTrainer in vLLM's server mode, which needs a GPU for the real one."""
     files = SimpleNamespace(save_pretrained=lambda to: shutil.copytree(checkpoint(), to, dirs_exist_ok=True))
@@ -77,7 +85,7 @@ def trainer_with_a_server(url):
     trainer = SimpleNamespace(model=model, args=args, processing_class=files, use_vllm=True, chat_template_kwargs={})
     trainer.accelerator = SimpleNamespace(unwrap_model=lambda model: model, num_processes=1)
     vars(trainer).update(temperature=0.7, top_p=0.9, top_k=0, min_p=None, repetition_penalty=1.0, num_generations=1)
-    vars(trainer).update(max_completion_length=500, reward_funcs=[], eos_token_ids=[IM_END])
+    vars(trainer).update(max_completion_length=500, _calculate_rewards=None, eos_token_ids=[IM_END])
     trainer.state, trainer._metrics = SimpleNamespace(global_step=0), {"train": defaultdict(list)}
     return trainer
 

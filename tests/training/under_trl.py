@@ -74,7 +74,7 @@ def meet_errors():
                 args=trl_grpo.config(FOLDER / "second", **changes),
                 train_dataset=rollouts.dataset(rows),
                 rollout_func=with_differences(rollouts.rollout_func, found["calls"]),
-                reward_funcs=[rollouts.task_reward, bonus],
+                reward_funcs=[lambda uni_agent_reward, **_: [each or 0 for each in uni_agent_reward], bonus],
             )
             trainer.train()
     except RuntimeError as error:

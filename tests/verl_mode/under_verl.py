@@ -45,7 +45,7 @@ from tests.verl_mode import scripted
 from tests.verl_mode.recipes import recipes
 from uni_agent import BadInput
 from uni_agent.config import Resolver, RunEndpoint, TaskConfigFile
-from uni_agent.framework import replica
+from uni_agent.framework import replica, transfer
 from uni_agent.framework.batches import row_of
 from uni_agent.framework.entry import AgentFrameworkRolloutAdapter
 from uni_agent.framework.options import VerlOptions
@@ -281,6 +281,19 @@ def test_errors_write_nothing_and_every_prompt_ends(adapter):
     assert "an error has no reward" in (aborted / "framework.log").read_text()
     record = json.loads((aborted / "record.json").read_text())
     assert (record["reward"], record["attempts"]) == (None, 2)
+
+
+def test_training_stops_if_a_prompts_last_status_cannot_be_written(adapter, monkeypatch):
+    async def refuse(**_):
+        raise ConnectionError("the queue is gone")
+
+    batch = batch_of([row("x", "nobody")], validate=True)
+    monkeypatch.setattr(tq, "async_kv_put", refuse)
+    monkeypatch.setattr(transfer, "STATUS_TRIES", 1)
+    monkeypatch.setattr(adapter.training, "stopped", None)  # undone afterwards, as the adapter is shared
+    with pytest.raises(RuntimeError, match=r"status 'failure'.*the queue is gone"):
+        adapter.generate_sequences_and_wait(batch)
+    tq.kv_clear(keys=list(batch["uid"]), partition_id="val")
 
 
 def test_a_weight_update_in_mid_rollout_costs_the_agent_no_time_and_both_versions_are_recorded(verl, adapter):

@@ -24,7 +24,7 @@ from uni_agent.framework.resources import queue_exists
 from uni_agent.framework.sampling import TrainerValues
 from uni_agent.framework.settings import read_settings
 from uni_agent.framework.task_runner import TaskRunner, run_task
-from uni_agent.framework.transfer import Group, Writer
+from uni_agent.framework.transfer import Group, StatusLost, Writer
 from uni_agent.results import layout
 from uni_agent.results.training import row_name, step_name
 from uni_agent.sandbox import SandboxSpec
@@ -115,10 +115,12 @@ class AgentFrameworkRolloutAdapter:
                 await asyncio.gather(*self._work, return_exceptions=True)
                 self.training.close(self._trainers_error)
         except Exception as error:  # noqa: BLE001 - raised again in the thread that waits
-            if ready.done():  # as when Ray or the interpreter went first
+            if not ready.done():
+                ready.set_exception(error)
+            elif self._closing.is_set():  # as when Ray or the interpreter went first
                 log.debug("The adapter did not close cleanly: %r", error)
             else:
-                ready.set_exception(error)
+                self.training.stop(f"the rollout service failed: {error!r}")
 
     def _make_service(self) -> Service:
         options, runners = self._settings.service_options(), self._settings.agent_runners
@@ -156,7 +158,7 @@ class AgentFrameworkRolloutAdapter:
         await asyncio.gather(*tasks, return_exceptions=True)
 
     async def _run_prompt(self, prompt: Prompt) -> None:
-        """Whatever happens, the prompt gets its last status: the trainer waits for that."""
+        """Whatever happens, the prompt gets its last status, or training stops: the trainer waits for that status."""
         group, faults = prompt.group, []
         try:
             try:
@@ -171,7 +173,10 @@ class AgentFrameworkRolloutAdapter:
             if not group.validate:
                 self.training.note_prompt(group.written > 0, faults, group.problem)
         finally:
-            await _uninterrupted(group.end())
+            try:
+                await _uninterrupted(group.end())
+            except StatusLost as problem:
+                self.training.stop(str(problem))
             self._cancel_if_stopped()
 
     async def _run_rollouts(self, prompt: Prompt) -> list[Fault]:

@@ -26,6 +26,10 @@ STATUS_TRIES = 3
 STATUS_TIMEOUT = 60
 
 
+class StatusLost(Exception):
+    """A prompt's status could not be written."""
+
+
 @dataclass
 class Group:
     """The rollouts of one prompt."""
@@ -51,7 +55,8 @@ class Group:
         return f"{self.uid}_{rollout_index}_{index}"
 
     async def begin(self) -> None:
-        await self._mark("running")
+        with contextlib.suppress(StatusLost):  # the trainer waits only for the last status
+            await self._mark("running")
 
     async def end(self) -> None:
         """Only after its last write. verl trains on a `finished` group, and may discard all of a `failure`."""
@@ -65,8 +70,10 @@ class Group:
                     await tq.async_kv_put(key=self.uid, partition_id=self.partition, tag=tag)
                 return
             except Exception as error:  # noqa: BLE001 - TransferQueue has no error type of its own
-                log.error("TransferQueue did not take the status '%s' of prompt %s: %r", status, self.uid, error)
+                problem = f"TransferQueue did not take the status '{status}' of prompt {self.uid}: {error!r}"
+                log.error("%s", problem)
                 await asyncio.sleep(number)
+        raise StatusLost(problem)
 
 
 class TextWorker(AgentLoopWorkerTQ.__ray_actor_class__):  # type: ignore[misc]

@@ -97,8 +97,7 @@ class Rollouts:
             results = self._call(self._run(groups, partition, step, training))
         finally:
             trainer.model.train(was_training)
-        for name, value in training.take_figures(partition).items():
-            trainer._metrics[mode][f"uni_agent/{name}"].append(value)
+        _log_figures(trainer._metrics[mode], training.take_figures(partition))
         completions = [_completion(result, trainer.eos_token_ids[0]) for result in results]
         return {key: [each[key] for each in completions] for key in completions[0]}
 
@@ -113,8 +112,7 @@ class Rollouts:
         n, model = trainer.num_generations, trainer.model.config.name_or_path
         prompts = trainer.args.generation_batch_size // n // trainer.accelerator.num_processes
         self._training = TrainingRun(self._service.mode, model, n, prompts, self._keep_steps)
-        if self.task_reward in trainer.reward_funcs:
-            _leave_errors_unscored(trainer, trainer.reward_funcs.index(self.task_reward))
+        _leave_errors_unscored(trainer)
         return self._training
 
     def _groups(self, prompts: list[str], step: str, trainer: Any) -> list[list[Item]]:
@@ -186,13 +184,23 @@ def _completion(result: Result, eos: int) -> dict[str, Any]:
     }
 
 
-def _leave_errors_unscored(trainer: Any, ours: int) -> None:
-    """TRL counts our None as 0 if another reward function scores that completion, so none may."""
+def _log_figures(metrics: dict[str, list[float]], figures: dict[str, float]) -> None:
+    """TRL logs the mean of each list, so a kind of error that a step did not have must count as 0 in it."""
+    for name, value in figures.items():
+        metrics.setdefault(f"uni_agent/{name}", []).append(value)
+    for name, values in metrics.items():
+        if name.startswith(("uni_agent/errors/", "uni_agent/stop_reasons/")):
+            values += [0] * (len(metrics["uni_agent/groups"]) - len(values))
+
+
+def _leave_errors_unscored(trainer: Any) -> None:
+    """TRL trains on a completion that any reward function scores, so none may score a rollout that is left out."""
     calculate = trainer._calculate_rewards
 
-    def calculate_rewards(*args: Any, **kwargs: Any) -> Any:
-        rewards = calculate(*args, **kwargs)
-        rewards[rewards[:, ours].isnan()] = float("nan")
+    def calculate_rewards(inputs: list[dict[str, Any]], *args: Any, **kwargs: Any) -> Any:
+        rewards = calculate(inputs, *args, **kwargs)  # those of all processes
+        left_out = rewards.new_tensor([each["uni_agent_reward"] is None for each in inputs])
+        rewards[trainer.accelerator.gather(left_out).bool()] = float("nan")
         return rewards
 
     trainer._calculate_rewards = calculate_rewards
