@@ -208,7 +208,7 @@ def test_the_run_stops_when_no_worker_can_be_had(cluster, space, model):
     kill(*cluster.workers())
     run = space.finish(driver)
     assert run.status == 1 and run.result["counts"]["pending"] == 12
-    assert "Stopped: no Ray worker can be had" in run.err and "--run-id" in run.err
+    assert "Stopped: no Ray worker is available" in run.err and "--run-id" in run.err
 
 
 def test_what_a_node_lacks_is_bad_input(cluster, space, model):

@@ -258,7 +258,10 @@ class Sandbox:
 
     @like(REAL.Sandbox, "terminate")
     async def terminate(self):
-        await DOCKER.run("rm", "-f", self.name)
+        for _ in range(3):  # on a busy machine, podman may give up before the container has died
+            if (removed := await DOCKER.run("rm", "-f", self.name)).ok:
+                return
+        raise exception.InternalError(removed.stderr)
 
     @like(REAL.Sandbox, "detach")
     async def detach(self):
