@@ -15,7 +15,7 @@ from tests.support.parts import BIN, ROOT
 from tests.support.runs import Workspace, command_row, replay
 from uni_agent.scripted import Call, ScriptedModel, Turn
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 
 
 def blocks(page, language):

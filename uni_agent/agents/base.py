@@ -25,12 +25,18 @@ BUILTIN = {
 
 
 class AgentConfig(Config):
-    """`agent`. An agent's own keys go in a subclass."""
+    """The keys under `agent` that all agents share. Declare an agent's own keys in a subclass."""
 
     name: str
+    """`react`, `claude_code`, `codex`, `mini_swe_agent`, `oracle`, `nop`, an entry point's name, or
+    `package.module:Class`."""
     model: ModelConfig = ModelConfig()
+    """The sampling values and the endpoint."""
     run_timeout: Seconds | None = None
-    clock: Literal["agent", "wall"] = "agent"  # with "wall", `run_timeout` also counts the endpoint's own queue
+    """The agent's time limit in seconds. If unset, it is 7200, or what `sandbox.runtime_timeout` leaves."""
+    clock: Literal["agent", "wall"] = "agent"
+    """With `agent`, `run_timeout` counts only the time in which tools run and the model writes. With `wall` it also
+    counts the endpoint's own queue, as a leaderboard may require."""
 
 
 @dataclass(frozen=True)
@@ -54,7 +60,7 @@ Settings = TypeVar("Settings", bound=AgentConfig)
 
 
 class Agent(ABC, Generic[Settings]):
-    """An object serves one attempt; making it does no work, since validation makes one too."""
+    """The base class of agents. Each attempt creates one. So does validation, so the constructor must do no work."""
 
     Config: ClassVar[type[AgentConfig]] = AgentConfig
     needs_model: ClassVar[bool] = True

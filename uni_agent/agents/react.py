@@ -26,10 +26,17 @@ ONE_OF_SEVERAL = "A tool call in your last reply could not be read, so only the 
 
 class ReactConfig(AgentConfig):
     wire: Literal["chat", "responses", "messages"] = "chat"
+    """The API: OpenAI's Chat Completions, OpenAI's Responses, or Anthropic's Messages. The last uses prompt caching and
+    a default output cap of 32,000 tokens."""
     max_steps: Count = 50
+    """The maximum number of model turns."""
     tools: ToolList = Field(None, validate_default=True)
+    """The tools, each as a mapping with a `name`. If unset, they are `str_replace_editor`, `stateful_shell` and
+    `submit`."""
     action_timeout: Seconds | None = None
-    timeout_budget: int = Field(3, ge=0)  # timed-out calls that are tolerated; the next ends the episode
+    """The time limit for any tool call, in seconds."""
+    timeout_budget: int = Field(3, ge=0)
+    """How many tool calls may time out. The next one ends the episode."""
 
 
 class ReactAgent(Agent[ReactConfig]):

@@ -1,4 +1,4 @@
-"""Remove the sandboxes that killed runs left. Those of a live run, and anybody else's, stay."""
+"""Remove the sandboxes that killed runs left behind. Those of a live run, and of other users, are kept."""
 
 from __future__ import annotations
 
@@ -20,10 +20,10 @@ if TYPE_CHECKING:
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--run-id", metavar="ID", help="this run's only, also those that its workers on other machines started")
+    add("--run-id", metavar="ID", help="remove only this run's sandboxes, including those of its remote workers")
     text.add_log_dir(parser)
-    add("--provider", action="append", metavar="NAME", help="look here; may be repeated (all that are set up)")
-    add("--task-config", metavar="FILE", help="look where this config runs, with its docker_binary or app_name")
+    add("--provider", action="append", metavar="NAME", help="a provider to clean; may be repeated (default: all)")
+    add("--task-config", metavar="FILE", help="clean this config's provider, with its docker_binary or app_name")
     add("--set", action="append", metavar="KEY=VALUE", help="override a value of the task config")
 
 

@@ -1,4 +1,4 @@
-"""Try what a run needs before money is spent: give it the run's own flags. It writes no logs and scores nothing."""
+"""Check what a run needs before you spend money. It takes the flags of `run`, writes no logs and scores nothing."""
 
 from __future__ import annotations
 

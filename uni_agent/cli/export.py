@@ -13,16 +13,16 @@ from uni_agent.results.export import Export
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     text.add_log_dir(parser)
     add = parser.add_argument
-    add("--run-id", required=True, metavar="R", help="the run")
-    add("--format", required=True, choices=["messages", "tokens"], help="tokens need a run through gateways")
+    add("--run-id", required=True, metavar="R", help="the run to export")
+    add("--format", required=True, choices=["messages", "tokens"], help="what to write; tokens need a gateway run")
     add(
         "--outcome",
         action="append",
         choices=["resolved", "wrong_answer", "timeout"],
-        help="only these; may be repeated",
+        help="export only rollouts with this outcome; may be repeated",
     )
     add("--include-flagged", action="store_true", help="keep the rollouts that are flagged for a shortcut")
-    add("--output", required=True, metavar="FILE", help="a .parquet or .jsonl file")
+    add("--output", required=True, metavar="FILE", help="the .parquet or .jsonl file to write")
 
 
 def main(args: argparse.Namespace) -> int:

@@ -15,15 +15,15 @@ from uni_agent.service.options import GatewayOptions, flag_name, flags_of
 def add_flags(
     parser: argparse.ArgumentParser, options: type[BaseModel], only: Collection[str] = (), without: Collection[str] = ()
 ) -> None:
-    gateway = parser.add_argument_group("the model, through gateways that keep exact tokens")
+    gateway = parser.add_argument_group("to record exact tokens, through gateways in front of an engine")
     for name, flag in flags_of(options).items():
         if name in without or (only and name not in only):
             continue
         default = options.model_fields[name].default
         text = (
             flag.help
-            + (f" ({default})" if type(default) in (int, float) else "")
-            + (f" [{flag.env}]" if flag.env else "")
+            + (f" (default: {default})" if type(default) in (int, float) else "")
+            + (f" [env: {flag.env}]" if flag.env else "")
         )
         how: dict[str, Any] = {"metavar": flag.metavar} if flag.metavar else {"action": "store_true"}
         how |= {"action": "append"} if flag.repeated else {"action": "extend", "nargs": "+"} if flag.many else {}

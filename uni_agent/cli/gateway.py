@@ -17,14 +17,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.epilog = "UNI_AGENT_ADMIN_KEY holds the key to the admin routes, and UNI_AGENT_ENGINE_KEY the engine's."
     add = parser.add_argument
     add("--model-path", required=True, metavar="M", help="the checkpoint: a Hugging Face id or a folder")
-    add("--tool-parser", help="vLLM's name for it, or module:Class; by default it is chosen from the checkpoint")
-    add("--engine", default="vllm", help="vllm (the default), sglang, cpu or module:Class")
-    add("--engine-url", action="append", default=[], metavar="URL", help="an engine server's root; once per replica")
-    add("--host", default="127.0.0.1", help="the address to listen on (%(default)s)")
+    add("--tool-parser", help="a vLLM parser's name or module:Class (default: chosen from the checkpoint)")
+    add("--engine", default="vllm", help="the inference engine: vllm (the default), sglang, cpu or module:Class")
+    add("--engine-url", action="append", default=[], metavar="URL", help="an engine's root URL; one for each replica")
+    add("--host", default="127.0.0.1", help="the address to listen on (default: %(default)s)")
     add("--port", type=int, default=0, help="the port to listen on; 0, the default, takes a free one")
-    add("--max-model-len", type=int, metavar="N", help="the context length, if it is to be less than the engine's")
+    add("--max-model-len", type=int, metavar="N", help="use a context length below the engine's")
     add("--chat-template", metavar="FILE", help="a Jinja template to use in place of the checkpoint's")
-    add("--session-ttl", type=float, default=4 * 3600, metavar="S", help="drop a session idle so long (%(default)s)")
+    add(
+        "--session-ttl",
+        type=float,
+        default=4 * 3600,
+        metavar="S",
+        help="drop a session after this many idle seconds (default: %(default)s)",
+    )
 
 
 def main(args: argparse.Namespace) -> int:

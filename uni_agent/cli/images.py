@@ -10,14 +10,14 @@ from uni_agent.errors import BadInput, Fault
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("action", choices=["pull"])
+    add("action", choices=["pull"], help="what to do")
     add("images", nargs="*", metavar="IMAGE", help="images to pull, in place of those of --data-path")
-    add("--data-path", metavar="FILE", help="pull the images that these rows need [DATA_PATH]")
+    add("--data-path", metavar="FILE", help="pull the images that these rows need [env: DATA_PATH]")
     add("--task-config", metavar="FILE", help="the run's task config, for its sandbox.image and sandbox.image_map")
     add("--set", action="append", metavar="KEY=VALUE", help="override a value of the task config")
-    add("--limit", metavar="N", help="the first N rows only")
-    add("--instance-ids", nargs="+", action="extend", metavar="ID", help="these rows only")
-    add("--jobs", type=int, default=4, metavar="N", help="images to pull at once (4)")
+    add("--limit", metavar="N", help="pull for the first N rows only")
+    add("--instance-ids", nargs="+", action="extend", metavar="ID", help="pull for these rows only")
+    add("--jobs", type=int, default=4, metavar="N", help="images to pull at once (default: 4)")
     add("--no-tls-verify", action="store_true", help="allow a registry with plain HTTP or an unknown certificate")
 
 

@@ -14,7 +14,9 @@ IN_WHEEL, IN_CLONE = PACKAGE / "quickstart", PACKAGE.parent / "examples/quicksta
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("dir", nargs="?", default=".", metavar="DIR", help="where to write (the current folder)")
+    parser.add_argument(
+        "dir", nargs="?", default=".", metavar="DIR", help="where to write (default: the current folder)"
+    )
 
 
 def main(args: argparse.Namespace) -> int:

@@ -12,11 +12,11 @@ from uni_agent.cli.drive import drive
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--log-dir", metavar="DIR", help="the folder of the old run, and of the new [UNI_AGENT_LOG_DIR]")
+    add("--log-dir", metavar="DIR", help="the folder of the old run, and of the new [env: UNI_AGENT_LOG_DIR]")
     add("--run-id", required=True, metavar="ID", help="the old run")
-    add("--new-run-id", metavar="ID", help="names the new run; the same id resumes it")
-    add("--data-path", metavar="FILE", help="rows; by default the old run's file")
-    add("--task-config", metavar="FILE", help="by default the config that the old run stored")
+    add("--new-run-id", metavar="ID", help="the new run's name; the same id resumes it")
+    add("--data-path", metavar="FILE", help="the rows (default: the old run's file)")
+    add("--task-config", metavar="FILE", help="the task config (default: the one that the old run stored)")
     flags.add_flags(parser, RunOptions, only=("set", "concurrency", "workers", "attempts", "result_path"))
 
 

@@ -23,7 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--run-id", metavar="R", help="the run to report on")
     add("--predictions", metavar="FILE", help="write the patches as the official SWE-bench harness reads them")
-    add("--rollout-index", type=int, metavar="K", help="which rollout of each task --predictions takes (0)")
+    add("--rollout-index", type=int, metavar="K", help="which rollout of each task --predictions takes (default: 0)")
     add("--step", metavar="NAME", help="one step of a training run, such as train-step7")
     add("--json", action="store_true", help="print JSON in place of text")
 

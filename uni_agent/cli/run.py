@@ -1,4 +1,4 @@
-"""Run an agent on rows of tasks, each in its own sandbox, and score it. Environment variables are in brackets."""
+"""Run an agent on rows of tasks, each in its own sandbox, and score it."""
 
 from __future__ import annotations
 

@@ -14,17 +14,17 @@ from uni_agent.results import journal, tables
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     text.add_log_dir(parser)
     add = parser.add_argument
-    add("--run-id", required=True, nargs="+", action="extend", metavar="R", help="the verdicts of several are pooled")
+    add("--run-id", required=True, nargs="+", action="extend", metavar="R", help="the runs, whose verdicts are pooled")
     add(
         "--min-rate",
         type=float,
         default=0,
         metavar="X",
-        help="the least share of a row's verdicts that is resolved (0)",
+        help="keep rows with at least this resolve rate (default: 0)",
     )
-    add("--max-rate", type=float, default=1, metavar="Y", help="the greatest (1); both ends are included")
+    add("--max-rate", type=float, default=1, metavar="Y", help="keep rows with at most this rate (default: 1)")
     add("--data-path", action="append", default=[], metavar="FILE", help="a run's rows, if their file has moved")
-    add("--output", required=True, metavar="FILE", help="the rows, unchanged, as .parquet or .jsonl")
+    add("--output", required=True, metavar="FILE", help="the .parquet or .jsonl file to write the rows to")
 
 
 def main(args: argparse.Namespace) -> int:

@@ -26,7 +26,7 @@ SANDBOX_FAILED = 125  # as `docker run` and `env` have it, so that it is not tak
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     flags.add_flags(parser, RunOptions, only=("data_path", "task_config", "set", "instance_ids"))
-    parser.add_argument("--patch", metavar="FILE", help="apply this first, such as a rollout's patch.diff")
+    parser.add_argument("--patch", metavar="FILE", help="a patch to apply first, such as a rollout's patch.diff")
     parser.add_argument("command", nargs="*", metavar="-- COMMAND", help="run this in place of a shell")
 
 

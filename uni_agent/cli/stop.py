@@ -19,7 +19,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     text.add_log_dir(parser)
     parser.add_argument("--run-id", required=True, metavar="R", help="the live run")
     parser.add_argument(
-        "--instance-ids", required=True, nargs="+", action="extend", metavar="ID", help="the rows; commas also separate"
+        "--instance-ids",
+        required=True,
+        nargs="+",
+        action="extend",
+        metavar="ID",
+        help="the rows to stop, separated by spaces or commas",
     )
 
 

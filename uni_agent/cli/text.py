@@ -13,7 +13,7 @@ from uni_agent.results.result import printable
 
 
 def add_log_dir(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--log-dir", metavar="D", help="the folder that the runs wrote to (UNI_AGENT_LOG_DIR)")
+    parser.add_argument("--log-dir", metavar="D", help="the folder that the runs wrote to [env: UNI_AGENT_LOG_DIR]")
 
 
 def log_dir(given: str | None, run_id: str | None = None) -> Path:

@@ -17,12 +17,22 @@ from uni_agent.tasks import Task, TaskMetadata, TaskOptions, load_task
 
 class SandboxConfig(Config):
     provider: str = "local"
+    """Where sandboxes run: `local`, `docker`, `modal`, `vefaas`, an entry point's name, or `package.module:Class`."""
     image: str | None = None
+    """The container image, which the row usually gives. With none, `local` shows the host's system folders and the
+    other providers use `python:3.12`."""
     image_map: ImageMap | None = None
+    """Patterns that redirect image references to a mirror. A row may not set it."""
     runtime_timeout: Seconds | None = None
+    """The sandbox's lifetime in seconds. If unset, it is derived from the other time limits."""
     network: bool = False
+    """Whether the agent has a network. An agent CLI reaches the model through the tunnel either way, unless
+    `agent.connection` is `direct`."""
     grading_network: bool | None = None
+    """Whether a fresh grading sandbox has a network. If unset, strict grading has one only where the gold patch needs
+    it, and other grading has one except on `local`."""
     sandbox_kwargs: dict[str, Any] | None = None
+    """The sandbox's resource limits, and the provider's own keys."""
 
 
 class TemplateMessage(Config):
@@ -34,15 +44,26 @@ class Entry(Config):
     """An entry with a row merged over it. `agent` and `metadata` are checked by the classes that they name."""
 
     name: str
+    """The task family."""
     sandbox: SandboxConfig = SandboxConfig()
+    """The sandbox's settings."""
     agent: dict[str, Any] = {}
+    """The agent's settings."""
     prompt_template: list[TemplateMessage] | None = Field(None, min_length=1)
+    """Messages, each with `role` and `content`, that replace the row's prompt. `{name}` stands for a text field of
+    `metadata`."""
     prompt: Any = None
+    """The prompt. The row's top-level `prompt` replaces it."""
     metadata: dict[str, Any] = {}
+    """Defaults for the rows' metadata."""
     eval_timeout: Seconds = 1800
+    """The time limit for the tests, in seconds."""
     run_gold_patch: bool = False
+    """Apply the reference solution, which is the same as the agent `oracle`."""
     grading: Literal["strict", "official"] = "strict"
+    """`strict` blocks known shortcuts. `official` follows the data set's own harness."""
     allow_answer_in_prompt: bool = False
+    """Let `prompt_template` show a field that contains the answer."""
 
 
 @dataclass(frozen=True)

@@ -21,26 +21,28 @@ EXTRA = ("verl", "transfer_queue", "torch", "transformers", "fastapi", "uvicorn"
 class VerlOptions(RunOptions):
     limit: Annotated[Count | None, Flag("N", "run the first N rows only", aliases=("--max-samples",))] = None
     model_path: Annotated[
-        PathText, Flag("M", "the checkpoint: a Hugging Face id or a folder [MODEL]", aliases=("--model",))
+        PathText, Flag("M", "the checkpoint: a Hugging Face id or a folder [env: MODEL]", aliases=("--model",))
     ] = Field(min_length=1)
-    served_model_name: Annotated[str | None, Flag("NAME", "the model's name to agents and in the result")] = None
+    served_model_name: Annotated[
+        str | None, Flag("NAME", "the model's name for agents and results (default: the end of its path)")
+    ] = None
     engine: Annotated[str, Flag("NAME", "vllm (the default), sglang, or with no GPU: cpu or module:Class")] = "vllm"
-    gateway_count: Annotated[Count | None, Flag("N", "gateway actors (4; with no GPU, 1)")] = Field(
+    gateway_count: Annotated[Count | None, Flag("N", "gateway actors (default: 4, or 1 with no GPU)")] = Field(
         None, le=MAX_GATEWAYS
     )
     max_model_len: Annotated[
-        Count | None, Flag("N", "the engine's context length (the task config's max_total_tokens)")
+        Count | None, Flag("N", "the engine's context length (default: the task config's max_total_tokens)")
     ] = None
     tensor_parallel_size: Annotated[Count, Flag("N", "GPUs for each replica", aliases=("--tp",))] = 4
     nnodes: Annotated[Count, Flag("N", "nodes for the engine")] = 1
-    n_gpus_per_node: Annotated[Count, Flag("N", "GPUs to use on each")] = 8
+    n_gpus_per_node: Annotated[Count, Flag("N", "GPUs to use on each node")] = 8
     gpu_memory_utilization: Annotated[float, Flag("F", "the share of each GPU's memory that the engine takes")] = Field(
         0.9, gt=0, le=1
     )
     enable_rollout_routing_replay: Annotated[bool, Flag(None, "record a mixture-of-experts model's routing")] = False
-    join_transfer_queue: Annotated[bool, Flag(None, "write to the cluster's running TransferQueue, and leave it")] = (
-        False
-    )
+    join_transfer_queue: Annotated[
+        bool, Flag(None, "write to the cluster's existing TransferQueue, and leave it running")
+    ] = False
 
     @property
     def on_gpus(self) -> bool:

@@ -22,17 +22,26 @@ def _default(option: str) -> Any:
 
 class RunnerKwargs(Config):
     task_config_path: str
+    """The path of the task config."""
     model_name: Text | None = None
-    report_reward: Any = None  # the reward is always reported
+    """The model's name as agents see it. If unset, it is the last part of the model's path."""
+    report_reward: Any = None
+    """Accepted for compatibility with verl-project/uni-agent. It has no effect."""
 
 
 class RunnerSettings(Config):
     runner_kwargs: RunnerKwargs
+    """The task config and the model's name."""
     max_concurrent_sessions: int | None = Field(None, ge=0)
+    """The maximum number of rollouts in flight, over training and validation. Unset or 0 means 128."""
     trajectory_selection: Literal["all", "longest"] = "all"
+    """`longest` writes only the trajectory of a session that has the most sampled tokens."""
     runner_fqn: Literal["uni_agent.framework.task_runner.run_task"] | None = None
-    dispatch_mode: Any = None  # `workers` decides where attempts run
+    """Accepted for compatibility with verl-project/uni-agent. It has no effect."""
+    dispatch_mode: Any = None
+    """Accepted for compatibility with verl-project/uni-agent. It has no effect."""
     enable_last_assistant_rollback: Any = None
+    """Accepted for compatibility with verl-project/uni-agent. It has no effect."""
 
     @property
     def concurrency(self) -> int:
@@ -41,18 +50,32 @@ class RunnerSettings(Config):
 
 class FrameworkSettings(Config):
     agent_runners: dict[str, RunnerSettings] = Field(min_length=1)
+    """The runners, by name. If there are several, a row's `agent_name` chooses one."""
     gateway_count: Count = Field(DEFAULT_GATEWAYS, le=MAX_GATEWAYS)
+    """The number of gateways."""
     log_dir: str | None = Field(default_factory=default_log_dir)
+    """The log folder, with the same default as `--log-dir`."""
     mask_unfinished_episode: bool = False
+    """Write an episode that a limit ended with a mask of zeros."""
     use_reward_loop_worker: bool = False
-    enable_last_assistant_rollback: Any = None  # the gateway always drops a turn that was not delivered
+    """Take the score from verl's reward loop, if it has one."""
+    enable_last_assistant_rollback: Any = None
+    """Accepted for compatibility with verl-project/uni-agent. It has no effect."""
     workers: int | None = Field(None, ge=0)
+    """The number of Ray workers. If unset, it is chosen as in a Ray job. 0 runs attempts in the trainer's own
+    process."""
     attempts: Count = _default("attempts")
+    """The same as `--attempts`."""
     cache_tokens: int | None = Field(None, ge=0)
+    """The same as `--cache-tokens`."""
     outage_timeout: Seconds = _default("outage_timeout")
+    """The same as `--outage-timeout`."""
     pause_timeout: Seconds = _default("pause_timeout")
+    """The seconds that a request may wait in verl, as during a weight update. A longer wait is a fault."""
     run_id: str = Field(default_factory=layout.new_run_id)
+    """The name of the journal; a new one if unset. Give the same one when you resume from a checkpoint."""
     keep_steps: Count | None = None
+    """Keep the rollouts' folders of only this many of the latest steps. The journal stays whole."""
 
     @property
     def concurrency(self) -> int:

@@ -13,7 +13,7 @@ from uni_agent.gateway.settings import SessionOptions
 
 
 class Admin:
-    """A gateway that is down, or has lost the session, raises a Fault that the runner retries."""
+    """A client for a gateway's admin routes. It raises a Fault if the gateway is down or has lost the session."""
 
     def __init__(self, url: str, admin_key: str, timeout: float = 120) -> None:
         self.url = url.rstrip("/")
@@ -40,10 +40,12 @@ class Admin:
         return True
 
     async def create(self, options: SessionOptions | None = None) -> Grant:
+        """Open a session, and return its id, URL and key."""
         made = await self._call("POST", "/sessions", orjson.dumps(options or {}))
         return Grant(made["session_id"], made["base_url"], made["api_key"])
 
     async def finalize(self, session_id: str) -> list[Trajectory]:
+        """End a session, and return its trajectories."""
         trajectories: list[Trajectory] = (await self._call("POST", f"/sessions/{session_id}/finalize"))["trajectories"]
         return trajectories
 

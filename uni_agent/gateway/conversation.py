@@ -16,6 +16,8 @@ _HOLDS_SAMPLED_ID = re.compile("call_[0-9a-f]{24}_((?:[0-9a-f]{2})+)")
 
 @dataclass(slots=True)
 class Call:
+    """A tool call that a parser has read from a reply."""
+
     name: str
     arguments: Json | str  # JSON text stays unparsed until it is needed: most of it is history
     id: str = ""

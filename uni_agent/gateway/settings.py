@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Settings:
-    """Can be pickled, to start the same gateway in other processes."""
+    """A gateway's settings. They can be pickled, to start the same gateway in other processes."""
 
     model_path: str
     tool_parser: str | None = None  # None: chosen from the checkpoint

@@ -22,17 +22,30 @@ class ModelConfig(Config):
     """`agent.model`. A value that is not set is not sent."""
 
     temperature: float | None = Field(None, ge=0)
+    """The sampling temperature."""
     top_p: float | None = Field(None, gt=0, le=1)
+    """The threshold for nucleus sampling."""
     top_k: int | None = Field(None, ge=-1, lt=2**31)
+    """Sample from only this many of the likeliest tokens."""
     max_total_tokens: Count | None = None
+    """The context length: the prompt and the completion together."""
     max_tokens_per_turn: Count | None = None
+    """The output cap of one request."""
     base_url: str | None = None
+    """The endpoint's URL, if the run gives none."""
     api_key: Text | None = Field(None, repr=False)
+    """The endpoint's key, if the run gives none."""
     model_name: Text | None = None
+    """The model's name, if the run gives none."""
     headers: dict[str, Text] = Field({}, repr=False)
+    """Further HTTP headers, such as `{X-Team-Key: "${TEAM_KEY}"}`. `${NAME}` reads the driver's environment. The values
+    are treated as secrets, so no log or result shows them."""
     extra_body: dict[str, JsonValue] = {}
+    """Values that are merged into the body of each request."""
     max_retries: int = Field(5, ge=0, le=100)
-    request_timeout: Seconds = 1800  # without a token
+    """How many times a failed request is sent again."""
+    request_timeout: Seconds = 1800
+    """The seconds without a token after which a request is sent again. A keep-alive is not a token."""
 
     @field_validator("base_url")
     @classmethod

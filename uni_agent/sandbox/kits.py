@@ -1,4 +1,4 @@
-"""Kits: programs that we bring into sandboxes. Each is fetched once per machine, and then shared or uploaded."""
+"""Kits are programs to put into sandboxes. Each is fetched once per machine, and then shared or uploaded."""
 
 from __future__ import annotations
 
@@ -23,6 +23,8 @@ UPLOAD_TIMEOUT = 3600
 
 @dataclass(frozen=True)
 class Platform:
+    """An image's CPU architecture, and whether its C library is musl."""
+
     machine: str = "x86_64"  # or "aarch64"
     musl: bool = False
 
@@ -32,6 +34,8 @@ class Platform:
 
 @dataclass(frozen=True)
 class Kit:
+    """A program to put into sandboxes: the name of its cache folder, and a coroutine that fills that folder."""
+
     name: str  # of its folder. It must change whenever the contents do
     build: Callable[[Path], Awaitable[None]]  # makes the folder that it is given; its parent is scratch space
 

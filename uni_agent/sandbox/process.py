@@ -15,6 +15,8 @@ TAG = "UNI_AGENT_JOB"  # in the environment of a command's processes, so that th
 
 @dataclass(frozen=True)
 class ExecResult:
+    """The exit status and the output of a command."""
+
     status: int
     output: bytes  # with standard error mixed in, in order, unless it was split off
     stderr: bytes = b""
@@ -23,10 +25,12 @@ class ExecResult:
 
     @property
     def ok(self) -> bool:
+        """Whether the command succeeded."""
         return self.status == 0 and not self.timed_out
 
     @property
     def text(self) -> str:
+        """The output, decoded."""
         return self.output.decode(errors="replace")
 
     def tail(self, size: int = 2000) -> str:

@@ -26,12 +26,16 @@ KITS = "/.uni-agent/kits"
 
 
 class ProviderConfig(Config):
-    """`sandbox.sandbox_kwargs`. A provider's own keys go in a subclass."""
+    """The keys under `sandbox.sandbox_kwargs` that all providers share. Declare a provider's own keys in a subclass."""
 
     memory_gb: Amount | None = None
+    """The sandbox's memory, in GB."""
     cpu: Amount | None = None
+    """The number of cores that the sandbox may use."""
     pids: Count | None = None
+    """The maximum number of processes and threads."""
     disk_gb: Amount | None = None
+    """How much the sandbox may write to disk, in GB."""
 
 
 @dataclass(frozen=True)
@@ -111,7 +115,8 @@ class Provider(ABC):
         return {RUN: self.spec.label, OWNER: current_owner()}
 
     @abstractmethod
-    async def start(self) -> None: ...
+    async def start(self) -> None:
+        """Create the sandbox."""
 
     @abstractmethod
     async def spawn(self, script: str) -> Stream:
@@ -142,6 +147,7 @@ class Provider(ABC):
 
 
 def load_provider(name: str) -> type[Provider]:
+    """Return the provider class that has this name."""
     provider: type[Provider] = plugins.load_class("providers", name, BUILTIN, Provider)
     return provider
 

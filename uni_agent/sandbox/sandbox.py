@@ -235,6 +235,7 @@ class Sandbox:
         await self.provider.check()
 
     async def read_file(self, path: str, *, limit: int = FILE_LIMIT, user: str | None = None) -> bytes:
+        """Return a file's bytes. Raises FileError if it cannot be read, or is larger than `limit`."""
         script = f"""p={quote(path)}
         if [ -f "$p" ]; then head -c {limit + 1} <"$p"
         elif [ -d "$p" ]; then echo "it is a folder" >&2; exit 21

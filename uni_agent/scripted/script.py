@@ -19,6 +19,8 @@ SHELL_TOOLS = {"shell": "command", "Bash": "command", "bash": "command", "exec_c
 
 @dataclass(frozen=True)
 class Request:
+    """What the scripted model was asked."""
+
     prompt: str  # the text of all messages before the model's first turn
     turn: int  # how many turns of the model the conversation holds
     tools: list[str]
@@ -27,11 +29,15 @@ class Request:
 
 
 class Call(Config):
+    """A tool call that the scripted model makes."""
+
     name: str
     arguments: dict[str, Any] | str = {}  # text is sent as it is, valid JSON or not
 
 
 class Turn(Config):
+    """One reply of the scripted model."""
+
     content: Text = ""
     reasoning: str | None = None
     shell: Text | None = None  # a call of whichever shell tool the agent offers

@@ -60,23 +60,27 @@ class GatewayOptions(Config):
     """Giving any of these sends the rollouts through gateways, which keep exact tokens."""
 
     model_path: Annotated[PathText | None, Flag("M", "the checkpoint: a Hugging Face id or a folder")] = None
-    engine: Annotated[str, Flag("NAME", "vllm (the default), sglang, cpu or module:Class")] = "vllm"
+    engine: Annotated[str, Flag("NAME", "the inference engine: vllm (the default), sglang, cpu or module:Class")] = (
+        "vllm"
+    )
     engine_url: Annotated[
         Sequence[str],
         BeforeValidator(_listed),
-        Flag("URL", "an engine server's root; once for each replica", repeated=True),
+        Flag(
+            "URL", "an engine's root URL; repeat it for each replica. UNI_AGENT_ENGINE_KEY holds its key", repeated=True
+        ),
     ] = ()
     tool_parser: Annotated[
         str | None,
-        Flag("NAME", "vLLM's name for it, or module:Class; unset, it is chosen from the checkpoint [TOOL_PARSER]"),
+        Flag("NAME", "a vLLM parser's name or module:Class (default: chosen from the checkpoint) [env: TOOL_PARSER]"),
     ] = Field(default_factory=lambda: os.environ.get("TOOL_PARSER") or None)
     gateway_count: Annotated[
-        Count | None, Flag("N", "gateway processes (one for each 64 rollouts in flight, at most 4)")
+        Count | None, Flag("N", "gateway processes (default: one for each 64 rollouts in flight, at most 4)")
     ] = Field(None, le=MAX_GATEWAYS)
-    max_model_len: Annotated[Count | None, Flag("N", "the context length, if it is to be less than the engine's")] = (
-        None
-    )
-    chat_template: Annotated[PathText | None, Flag("FILE", "a Jinja template in place of the checkpoint's")] = None
+    max_model_len: Annotated[Count | None, Flag("N", "use a context length below the engine's")] = None
+    chat_template: Annotated[
+        PathText | None, Flag("FILE", "a Jinja chat template to use in place of the checkpoint's")
+    ] = None
 
 
 class ServiceOptions(GatewayOptions):
@@ -84,33 +88,40 @@ class ServiceOptions(GatewayOptions):
         StoredText | None, Flag("URL", "the model API, such as http://localhost:8000/v1", "BASE_URL")
     ] = None
     model: Annotated[StoredText | None, Flag("NAME", "the model's name at that API", "MODEL")] = None
-    api_key: Annotated[str | None, Flag("KEY", "prefer the variable, which no process list shows", "API_KEY")] = Field(
-        None, repr=False
-    )
+    api_key: Annotated[
+        str | None, Flag("KEY", "the API's key; prefer the variable, since a flag shows in the process list", "API_KEY")
+    ] = Field(None, repr=False)
     set: Annotated[
         list[StoredText], Flag("KEY=VALUE", "override a value of the task config; may be repeated", repeated=True)
     ] = []
-    concurrency: Annotated[Count, Flag("N", "most rollouts in flight, over all workers", "GLOBAL_CONCURRENCY")] = 128
-    workers: Annotated[int | None, Flag("N", "Ray actors; unset and outside a Ray job, no Ray", "NUM_WORKERS")] = Field(
-        None, ge=0
-    )
-    attempts: Annotated[Count, Flag("N", "most attempts for a rollout that meets infrastructure faults")] = 3
-    outage_timeout: Annotated[Seconds, Flag("S", "how long to wait for an endpoint that goes away")] = 600
+    concurrency: Annotated[
+        Count, Flag("N", "the maximum number of rollouts in flight, over all workers", "GLOBAL_CONCURRENCY")
+    ] = 128
+    workers: Annotated[
+        int | None, Flag("N", "the number of Ray workers; by default, Ray is used only inside a Ray job", "NUM_WORKERS")
+    ] = Field(None, ge=0)
+    attempts: Annotated[Count, Flag("N", "the maximum number of attempts for a rollout that meets faults")] = 3
+    outage_timeout: Annotated[Seconds, Flag("S", "seconds to wait for an endpoint that has gone down")] = 600
     cache_tokens: Annotated[
-        int | None, Flag("N", "the KV cache of each replica, if the engine does not report it; 0: no scheduling by it")
+        int | None, Flag("N", "each replica's KV cache in tokens (default: ask the engine); 0 turns scheduling off")
     ] = Field(None, ge=0)
     price_input: Annotated[float | None, Flag("X", "dollars for a million prompt tokens")] = Field(None, ge=0)
-    price_cached: Annotated[float | None, Flag("X", "the same for cached ones (--price-input)")] = Field(None, ge=0)
-    price_output: Annotated[float | None, Flag("X", "the same for output tokens")] = Field(None, ge=0)
-    metrics_port: Annotated[int | None, Flag("P", "serve Prometheus metrics here")] = Field(None, ge=0, le=65535)
-    metrics_host: Annotated[str, Flag("H", "the address for --metrics-port (127.0.0.1)")] = "127.0.0.1"
+    price_cached: Annotated[
+        float | None, Flag("X", "dollars for a million cached prompt tokens (default: --price-input)")
+    ] = Field(None, ge=0)
+    price_output: Annotated[float | None, Flag("X", "dollars for a million output tokens")] = Field(None, ge=0)
+    metrics_port: Annotated[int | None, Flag("P", "serve Prometheus metrics on this port")] = Field(
+        None, ge=0, le=65535
+    )
+    metrics_host: Annotated[str, Flag("H", "the address for --metrics-port (default: 127.0.0.1)")] = "127.0.0.1"
     pause_timeout: Seconds = 3600  # only a program can pause, so this has no flag
     log_dir: Annotated[
-        PathText, Flag("DIR", "folder for the journal and logs; '' for no files [UNI_AGENT_LOG_DIR]")
+        PathText,
+        Flag("DIR", "the log folder (default: ~/.local/state/uni-agent/logs); '' for none [env: UNI_AGENT_LOG_DIR]"),
     ] = Field(default_factory=default_log_dir)
-    run_id: Annotated[str, Flag("ID", "names the run; the same id and --log-dir resume it")] = Field(
-        default_factory=layout.new_run_id
-    )
+    run_id: Annotated[
+        str, Flag("ID", "the run's name (default: a new one); the same id and --log-dir resume a run")
+    ] = Field(default_factory=layout.new_run_id)
 
     @model_validator(mode="after")
     def _prices_are_complete(self) -> Self:

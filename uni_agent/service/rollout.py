@@ -10,6 +10,8 @@ from uni_agent.service.item import Result
 
 @dataclass(frozen=True)
 class Rollout:
+    """The result of one rollout: its outcome, conversation, patch and exact tokens."""
+
     instance_id: str
     index: int  # which of the row's rollouts
     outcome: str  # resolved, wrong_answer, timeout or error

@@ -43,6 +43,8 @@ class TaskOptions:
 
 @dataclass(frozen=True)
 class Grade:
+    """The result of grading. `reward` can give partial credit, and is otherwise 1 or 0."""
+
     resolved: bool
     reward: float | None = None  # for partial credit; unset means 1 if resolved, else 0
     timed_out: bool = False  # the tests passed `eval_timeout`
@@ -55,7 +57,7 @@ Metadata = TypeVar("Metadata", bound=TaskMetadata)
 
 
 class Task(ABC, Generic[Metadata]):
-    """One row's task. An object serves one attempt; making it does no work, since validation makes one too.
+    """One row's task. Each attempt creates one. So does validation, so the constructor must do no work.
 
     Raise Fault for what is not the agent's doing, and Wrecked for work that the agent ruined.
     """
@@ -96,7 +98,8 @@ class Task(ABC, Generic[Metadata]):
         return None
 
     @abstractmethod
-    async def grade(self, sandbox: Sandbox, patch: bytes | None) -> Grade: ...
+    async def grade(self, sandbox: Sandbox, patch: bytes | None) -> Grade:
+        """Test the agent's work, and return the verdict. It must be safe to call again."""
 
 
 def load_task(name: str) -> type[Task[Any]]:

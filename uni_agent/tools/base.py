@@ -13,9 +13,10 @@ MAX_OBSERVATION = 32_000  # bytes; of more, the model sees the head and the tail
 
 
 class ToolConfig(Config):
-    """One entry of `agent.tools`. A tool's own keys go in a subclass."""
+    """One entry of `agent.tools`. Declare a tool's own keys in a subclass."""
 
     name: str
+    """`stateful_shell`, `str_replace_editor`, `submit`, `finish`, an entry point's name, or `package.module:Class`."""
 
 
 class Arguments(Config):
@@ -28,6 +29,8 @@ class ToolError(Exception):
 
 @dataclass(frozen=True, slots=True)
 class Observation:
+    """The result of a tool call. The model sees `text`."""
+
     text: str
     timed_out: bool = False
     ends_episode: bool = False
@@ -39,7 +42,7 @@ Given = TypeVar("Given", bound=Arguments)
 
 
 class Tool(ABC, Generic[Settings, Given]):
-    """An object serves one episode."""
+    """The base class of ReAct's tools. Each episode creates one."""
 
     name: ClassVar[str]  # as the model sees it
     description: ClassVar[str]
@@ -56,7 +59,8 @@ class Tool(ABC, Generic[Settings, Given]):
         """Begin any slow set-up in the background, while the model works on its first reply."""
 
     @abstractmethod
-    async def call(self, arguments: Given) -> Observation: ...
+    async def call(self, arguments: Given) -> Observation:
+        """Carry out one call by the model, and return what the model will see."""
 
     async def close(self) -> None:
         """Stop whatever a cancelled call left running."""

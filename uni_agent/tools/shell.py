@@ -14,9 +14,14 @@ DEFAULT_TIMEOUT = 180
 
 class ShellConfig(ToolConfig):
     command_timeout: Seconds | None = None
+    """The time limit for one command, in seconds. It is `agent.action_timeout` if that is lower or is the only one set,
+    and 180 if neither is set."""
     env_vars: EnvVars = {}
+    """Environment variables for the shell."""
     width: Count = 120
+    """The value of `COLUMNS`."""
     height: Count = 40
+    """The value of `LINES`."""
 
 
 class ShellArguments(Arguments):

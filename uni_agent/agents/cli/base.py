@@ -35,11 +35,20 @@ LOOPBACK_URL = re.compile(r"\w+://([^/@]*@)?(localhost|127[.\d]+|0\.0\.0\.0|\[::
 
 
 class CliConfig(AgentConfig):
+    """The keys that all agent CLIs share. Declare a CLI's own keys in a subclass, and set it as the agent's
+    `Config`."""
+
     executable: str | None = None
-    connection: Literal["tunnel", "direct"] | None = None  # unset: the tunnel, if the provider can carry it
+    """A program on this machine to put into the sandbox, in place of the pinned version. A row may not set it."""
+    connection: Literal["tunnel", "direct"] | None = None
+    """How the CLI reaches the model. If unset, it uses the tunnel where the provider supports one. A row may not choose
+    `direct`."""
     verbose: bool = False
+    """Also write the CLI's raw events to `task.log`."""
     extra_args: list[Text] = []
+    """Further arguments for the CLI's command line."""
     extra_env: EnvVars = {}
+    """Further environment variables for the CLI."""
 
 
 @dataclass(frozen=True)
@@ -62,6 +71,8 @@ class Job:
 
 @dataclass(frozen=True)
 class Launch:
+    """How to start a CLI: its command line, its input, its environment, and files to write into `Job.home`."""
+
     words: list[str]  # the command. No prompt and no key: any process can see these, and `pkill -f` matches them
     stdin: str = ""
     env: Mapping[str, str] = field(default_factory=dict)
@@ -72,7 +83,8 @@ Settings = TypeVar("Settings", bound=CliConfig)
 
 
 class CliAgent(Agent[Settings]):
-    """A subclass names its program, and gives `kit`, `launch` and `on_event`."""
+    """The base class of agents that are programs inside the sandbox. A subclass names its program, and defines `kit`,
+    `launch` and `on_event`."""
 
     Config: ClassVar[type[AgentConfig]] = CliConfig
     program: ClassVar[str]  # its name on an image's PATH
@@ -89,7 +101,8 @@ class CliAgent(Agent[Settings]):
         """The pinned version."""
 
     @abstractmethod
-    def launch(self, job: Job) -> Launch: ...
+    def launch(self, job: Job) -> Launch:
+        """Return the command that starts the CLI for this job."""
 
     @abstractmethod
     def on_event(self, event: dict[str, Any]) -> Stop | Fault | None:

@@ -47,10 +47,13 @@ ENDINGS = {
 
 class ClaudeCodeConfig(CliConfig):
     max_turns: Count | None = 80
+    """The maximum number of turns, or `null` for no limit."""
     disallowed_tools: list[str] = ["WebFetch", "WebSearch", "Agent", "Task"]
+    """The tools to turn off. `[]` turns web tools and sub-agents on."""
     permission_mode: Literal["bypassPermissions", "acceptEdits", "auto", "default", "manual", "dontAsk", "plan"] = (
         "bypassPermissions"
     )
+    """Claude Code's `--permission-mode`."""
 
 
 class ClaudeCodeAgent(CliAgent[ClaudeCodeConfig]):

@@ -42,6 +42,7 @@ ENDINGS = {
 
 class MiniConfig(CliConfig):
     max_steps: Count | None = 100
+    """The maximum number of steps, or `null` for no limit."""
 
 
 class MiniSweAgent(CliAgent[MiniConfig]):

@@ -52,13 +52,15 @@ class Transcript:
         return self._reply
 
     def say(self, content: Any) -> None:
+        """Add text to the current reply."""
         self._current.text.append(text_of(content))
 
     def think(self, content: Any) -> None:
+        """Add reasoning to the current reply."""
         self._current.reasoning.append(text_of(content))
 
     def call(self, call_id: str, name: str, arguments: Any) -> None:
-        """`arguments` is a mapping, or text that may be JSON."""
+        """Add a tool call to the current reply. `arguments` is a mapping, or text that may be JSON."""
         parsed = loads_or_none(arguments) if isinstance(arguments, str) else arguments
         if not isinstance(parsed, dict) or too_deep(parsed, MAX_DEPTH):
             parsed = {"input": arguments if isinstance(arguments, str) else "[not a usable JSON object]"}
@@ -68,7 +70,7 @@ class Transcript:
         self.mentions_kill |= "kill" in str(parsed)
 
     def count(self, prompt_tokens: int | None, completion_tokens: int | None, cached_tokens: int | None = None) -> None:
-        """A count that is None or 0 leaves the earlier one in place."""
+        """Set the reply's token counts. A count that is None or 0 leaves the earlier one in place."""
         reply = self._current
         reply.prompt_tokens = _count(prompt_tokens) or reply.prompt_tokens
         reply.completion_tokens = _count(completion_tokens) or reply.completion_tokens
@@ -89,6 +91,7 @@ class Transcript:
                 self._meter.add(more)
 
     def end(self, **extra: Any) -> None:
+        """Record the current reply as a step."""
         if reply := self._reply:
             self._reply = None
             self.recorder.step(
@@ -113,6 +116,7 @@ class Transcript:
         self._unseen, self._main_calls = [], {call.id for call in reply.calls}
 
     def result(self, call_id: str, content: Any) -> None:
+        """Record the result of a tool call."""
         self.end()
         self.open_calls.discard(call_id)
         self.recorder.observe(call_id, text_of(content), seconds=self.lap())

@@ -83,6 +83,8 @@ class Prompt:
 
 @dataclass(slots=True)
 class Generation:
+    """One request to an engine: the prompt's token ids, and how to sample."""
+
     session: str  # for sticky routing: generations of one session mostly share a prefix
     prompt: Prompt
     max_tokens: int
@@ -108,7 +110,7 @@ class Output:
 
 
 class Engine(Protocol):
-    """A subclass has to define only `generate`."""
+    """An inference engine that takes and returns token ids. A subclass has to define only `generate`."""
 
     max_model_len: int | None = None
     logprobs_kind: LogprobsKind = "unknown"

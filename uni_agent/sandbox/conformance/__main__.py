@@ -35,14 +35,20 @@ async def run(args: argparse.Namespace) -> int:
     return int(failed)
 
 
-def main() -> int:
+def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="python -m uni_agent.sandbox.conformance", description=__doc__)
     parser.add_argument("provider", help="a provider's name, or package.module:Class")
     parser.add_argument("--image", help="an image with bash and coreutils (default: the provider's)")
-    parser.add_argument("--kwargs", type=orjson.loads, default={}, metavar="JSON", help="its sandbox_kwargs")
-    parser.add_argument("--only", nargs="+", choices=list(CHECKS), metavar="CHECK", help=", ".join(CHECKS))
+    parser.add_argument("--kwargs", type=orjson.loads, default={}, metavar="JSON", help="the provider's sandbox_kwargs")
+    parser.add_argument(
+        "--only", nargs="+", choices=list(CHECKS), metavar="CHECK", help=f"run only these: {', '.join(CHECKS)}"
+    )
+    return parser
+
+
+def main() -> int:
     try:
-        return asyncio.run(run(parser.parse_args()))
+        return asyncio.run(run(make_parser().parse_args()))
     except BadInput as error:
         print(f"error: {error}", file=sys.stderr)
         return 2

@@ -89,14 +89,22 @@ def _factor(text: str) -> float:
     raise argparse.ArgumentTypeError("must be a number from 0.001 to 1000")
 
 
-def main(argv: Sequence[str] | None = None) -> int:
+def make_parser() -> argparse.ArgumentParser:
     parser = preprocessing.make_parser(__package__, __doc__, FILE_NAME)
     parser.add_argument("--tasks-dir", required=True, metavar="DIR", help="a folder of task folders, or one task")
     parser.add_argument("--skip-unsupported", action="store_true", help="leave out and list the tasks that cannot run")
     parser.add_argument(
-        "--timeout-multiplier", type=_factor, default=1, metavar="X", help="scale the agent's and the tests' timeouts"
+        "--timeout-multiplier",
+        type=_factor,
+        default=1,
+        metavar="X",
+        help="multiply each task's timeout_sec, for the agent and the tests, by this",
     )
-    args = parser.parse_args(argv)
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    args = make_parser().parse_args(argv)
     return preprocessing.run(lambda: read_rows(args), args.local_save_dir, FILE_NAME)
 
 

@@ -1,4 +1,4 @@
-"""Make rows from the commits or patches of your own repository. The tests are run to find those that judge each."""
+"""Make rows from the commits or patches of your own repository. It runs the tests to find those that each fixes."""
 
 from __future__ import annotations
 
@@ -136,28 +136,39 @@ def _parser_name(text: str) -> str:
     return name
 
 
-def _arguments(argv: Sequence[str] | None) -> argparse.Namespace:
+def make_parser() -> argparse.ArgumentParser:
     parser = preprocessing.make_parser("uni_agent.tasks.own_repo", __doc__, FILE_NAME)
     add, count = parser.add_argument, preprocessing.count
     add("--repo", required=True, metavar="DIR", help="the git repository, on this machine")
     add("--image", required=True, help="an image with the repository in /testbed, and all that its tests need")
-    add("--test-cmd", required=True, metavar="BASH", help="prints each test's result; {files} is the changed tests")
+    add(
+        "--test-cmd",
+        required=True,
+        metavar="BASH",
+        help="a command that builds if needed and prints each test's result; {files} stands for the changed test files",
+    )
     add("--commits", nargs="+", default=[], metavar="REV", help="commits, or ranges such as v1.0..main")
     add("--patches", nargs="+", default=[], metavar="FILE", help="files from `git diff` or `git format-patch`")
     add("--base", default="HEAD", metavar="REV", help="the commit that the patch files apply to (default: HEAD)")
-    add("--statements", metavar="FILE", help="rows of `change` and `problem_statement`, in place of the messages")
-    add("--log-parser", default=DEFAULT_PARSER, type=_parser_name, metavar="NAME", help="(default: %(default)s)")
+    add("--statements", metavar="FILE", help="problem statements to use in place of the commit messages")
+    add(
+        "--log-parser",
+        default=DEFAULT_PARSER,
+        type=_parser_name,
+        metavar="NAME",
+        help="the parser for the output of the tests (default: %(default)s)",
+    )
     add("--test-files", nargs="+", metavar="GLOB", help="names of test files and folders (default: the usual ones)")
     add("--provider", default="local", help="the sandbox provider (default: %(default)s)")
     add("--network", action="store_true", help="give the tests a network")
-    add("--timeout", type=count, default=1800, metavar="SECONDS", help="for one run of the tests (default: 1800)")
-    add("--repeats", type=count, default=2, metavar="N", help="runs before and after each change (default: 2)")
+    add("--timeout", type=count, default=1800, metavar="SECONDS", help="the limit for one test run (default: 1800)")
+    add("--repeats", type=count, default=2, metavar="N", help="test runs before and after each change (default: 2)")
     add("--concurrency", type=count, default=4, metavar="N", help="changes that are tested at once (default: 4)")
-    return parser.parse_args(argv)
+    return parser
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    args = _arguments(argv)
+    args = make_parser().parse_args(argv)
     target = Path(os.path.expanduser(args.local_save_dir), FILE_NAME)
 
     def write(left_out: Counter[str]) -> int:

@@ -74,14 +74,14 @@ class TaskSet:
         return re.sub(r"[^a-z0-9]+", "_", " ".join(words).lower()).strip("_") + ".parquet"
 
     def main(self, argv: Sequence[str] | None = None) -> int:
-        parser = self._parser()
+        parser = self.make_parser()
         args = parser.parse_args(argv)
         target = Path(os.path.expanduser(args.local_save_dir), self.output_name(args.dataset, args.split))
         if os.path.realpath(os.path.expanduser(args.dataset)) == os.path.realpath(target):
             parser.error(f"{args.dataset} would be overwritten. Choose another --local-save-dir.")
         return report(lambda left_out: self._write(args, target, left_out), target)
 
-    def _parser(self) -> argparse.ArgumentParser:
+    def make_parser(self) -> argparse.ArgumentParser:
         description = f"Turn the rows of {self.dataset}, or of a set like it, into those that `uni-agent run` takes."
         parser = preprocessing.make_parser(f"uni_agent.tasks.{self.name}", description, self.file_name)
         parser.add_argument(
@@ -91,7 +91,13 @@ class TaskSet:
             help="a Hugging Face data set, a folder like one, or a parquet, JSON or JSON Lines file "
             "(default: %(default)s)",
         )
-        parser.add_argument("--split", default=self.split, type=_split, metavar="S", help="(default: %(default)s)")
+        parser.add_argument(
+            "--split",
+            default=self.split,
+            type=_split,
+            metavar="S",
+            help="the split of a data set or folder (default: %(default)s)",
+        )
         return parser
 
     def _write(self, args: argparse.Namespace, target: Path, left_out: Counter[str]) -> int:

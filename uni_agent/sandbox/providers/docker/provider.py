@@ -44,12 +44,20 @@ Word = Annotated[Text, Field(pattern=r"^[^\x00]*$")]
 
 class DockerConfig(ProviderConfig):
     pull_policy: Literal["missing", "always", "never"] = "missing"
+    """When to pull an image. `always` pulls it once in each process of a run."""
     run_args: tuple[Word, ...] = ()
+    """Further arguments for `docker run`. A `--network` or `--user` here replaces ours. To pass a secret, use `[-e,
+    NAME]` with no value."""
     entrypoint: Word | None = None
+    """A program to start in the background. The image's own entrypoint does not run."""
     command: tuple[Word, ...] | None = None
+    """The arguments of `entrypoint`, or a whole command to start in the background."""
     docker_binary: Word = "docker"
+    """The client program, such as `podman`."""
     container_name: Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9_.-]{0,99}$")] | None = None
+    """The prefix of each container's name. If unset, it is `uni-agent`."""
     platform: Annotated[str, Field(pattern=r"^[a-z0-9_/]+$")] | None = None
+    """Docker's `--platform`. If unset, it is `linux/amd64` for x86_64 SWE-bench images."""
 
     @field_validator("run_args")
     @classmethod

@@ -32,18 +32,30 @@ class ModalConfig(ProviderConfig):
     model_config = ConfigDict(extra="allow")
 
     app_name: Name = "uni-agent"
+    """The Modal app that holds the sandboxes. It is created if it does not exist."""
     creates_per_second: Amount = 4
+    """How many sandboxes each process creates in a second. With `--workers`, divide your quota by their number."""
     registry_secret: Name | None = None
+    """The name of a Modal secret for a private registry."""
     # Parameters that we add to, or that take an object for which YAML gives the name.
     name: Name | None = None
+    """The prefix of each sandbox's name."""
     timeout: Count | None = None
+    """Modal's own time limit in seconds, which may not be less than the sandbox's lifetime."""
     cpu: Amount | tuple[Amount, Amount] | None = None  # type: ignore[assignment]
+    """The cores to request (2 if unset), or `[request, limit]`."""
     memory: Count | tuple[Count, Count] | None = None
+    """The MiB to request, or `[request, limit]`, in place of `memory_gb`. With neither, the request is 4 GB."""
     tags: dict[str, Text] = Field(default_factory=dict)
+    """Further tags for each sandbox."""
     env: EnvVars | None = None
+    """Environment variables for each sandbox."""
     secrets: tuple[str, ...] = ()
+    """The names of Modal secrets."""
     volumes: dict[str, str] = Field(default_factory=dict)
+    """The name of a Modal volume for each mount path."""
     proxy: str | None = None
+    """The name of a Modal proxy."""
 
     @model_validator(mode="after")
     def _known_to_the_sdk(self) -> Self:

@@ -199,7 +199,7 @@ class ModalProvider(ContainerProvider):
         if await self.succeeds(unpack):
             return True
         # A sandbox sees a volume as it was when it started.
-        await call(Kind.SANDBOX_DIED, "reload the volume of kits", self._running().reload_volumes.aio)
+        await call(Kind.SANDBOX_DIED, "reload the volume that holds agent CLIs", self._running().reload_volumes.aio)
         return await self.succeeds(unpack)
 
     async def stop(self) -> None:

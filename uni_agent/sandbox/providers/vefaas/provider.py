@@ -44,6 +44,7 @@ _round_robin = itertools.count(os.getpid())
 
 class VefaasConfig(ProviderConfig):
     startup_timeout: Seconds | None = None
+    """The seconds that a new sandbox has to answer, in place of `SANDBOX_STARTUP_TIMEOUT`."""
 
 
 class VefaasProvider(ContainerProvider):
