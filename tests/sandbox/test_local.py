@@ -99,7 +99,7 @@ def test_it_never_falls_back_to_the_bare_host(tmp_path):
     refuser.write_text("#!/bin/sh\necho 'bwrap: No permissions to create new namespace --overlay-src' >&2; exit 1")
     refuser.chmod(0o755)
     done = space.run()
-    assert done.status == 2 and "cannot isolate" in done.err and "No permissions" in done.err
+    assert done.status == 2 and "cannot create an isolated sandbox" in done.err and "No permissions" in done.err
 
 
 ROOTLESS = """
@@ -148,5 +148,5 @@ async def test_a_bash_that_was_made_to_hang_is_the_agents_doing_and_a_frozen_san
         with pytest.raises(Wrecked, match="did not answer"):
             await sandbox.exec("true")
         os.kill(sandbox.provider._init, signal.SIGSTOP)
-        with pytest.raises(Fault, match="started no process"):
+        with pytest.raises(Fault, match="did not start a process"):
             await sandbox.exec("true")

@@ -90,7 +90,7 @@ def _labels(args: argparse.Namespace) -> Iterator[list[str | None]]:
             for run in runs:
                 claims.enter_context(Claim(folder, run))
         except OSError as error:
-            raise BadInput(f"cannot claim the runs in {folder}: {error}. Clean as the user who ran them.") from None
+            raise BadInput(f"cannot lock the runs in {folder}: {error}. Clean as the user who ran them.") from None
         yield [layout.run_label(folder, run, read_run(folder, run).salt) for run in runs]
 
 

@@ -33,7 +33,7 @@ def main(args: argparse.Namespace) -> int:
 
     log_dir = text.log_dir(args.log_dir, args.run_id)
     if args.rollout_index is not None and args.predictions is None:
-        raise BadInput("--rollout-index only has a meaning with --predictions.")
+        raise BadInput("--rollout-index can only be used with --predictions.")
     if args.run_id is None:
         if args.predictions is not None:
             raise BadInput(f"--predictions needs --run-id. {choices('', layout.run_ids(log_dir))}")

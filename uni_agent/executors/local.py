@@ -65,9 +65,7 @@ class LocalExecutor:
             try:
                 await load_provider(spec.provider).clean(spec.label, spec.options)
             except Fault as fault:
-                log.warning(
-                    "Sandboxes of an earlier launch may be left, for `uni-agent clean` after the run: %s", fault
-                )
+                log.warning("Sandboxes of an earlier launch may remain. Run `uni-agent clean` after the run: %s", fault)
 
     async def pause(self) -> None:
         self.pausing.set(True)

@@ -119,7 +119,7 @@ class EngineServer:
         try:
             outputs = await self._sample(session, prompt_ids, sampling_params)
         except Overflow as error:
-            raise ValueError(f"The prompt passes the model's maximum context length. {error}") from None
+            raise ValueError(f"The prompt exceeds the model's maximum context length. {error}") from None
         finally:
             self._in_flight -= 1
             if not self._in_flight:

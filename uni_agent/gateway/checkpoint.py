@@ -69,7 +69,7 @@ def _folder(model_path: str) -> Path:
     except Exception as error:  # the hub raises the errors of whichever HTTP client its version uses
         reason = str(error).strip().partition("\n")[0]
         raise BadInput(
-            f"--model-path {model_path} is not a folder, and Hugging Face did not give it: {reason} "
+            f"--model-path {model_path} is not a folder, and cannot be downloaded from Hugging Face: {reason} "
             "Check the name, and HF_TOKEN for a private model."
         ) from error
 

@@ -47,7 +47,7 @@ class Claim:
             time.sleep(0.05)
         raise BadInput(
             f"run '{self._run_id}' is in use by {holder}. Stop that driver, or choose another --run-id. "
-            f"The claim of a driver that died on another machine expires after {EXPIRY} s."
+            f"The lock of a driver that died on another machine expires after {EXPIRY} s."
         )
 
     def __exit__(self, *exc_info: object) -> None:

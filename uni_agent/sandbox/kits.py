@@ -65,7 +65,7 @@ async def platform_of(sandbox: Sandbox) -> Platform:
     said = (await sandbox.exec(script, user="", timeout=SPAWN_TIMEOUT, tidy=True)).text.strip()
     machine = said.partition("-")[0]
     if machine not in ("x86_64", "aarch64"):
-        raise Fault(Kind.SETUP_FAILED, f"the image is for '{said[:80]}', but only x86_64 and aarch64 are served")
+        raise Fault(Kind.SETUP_FAILED, f"the image is for '{said[:80]}', but only x86_64 and aarch64 are supported")
     return Platform(machine, "musl" in said)
 
 

@@ -111,7 +111,7 @@ def python_kit(platform: Platform) -> Kit:
 
     async def build(folder: Path) -> None:
         if platform.musl:
-            raise Fault(Kind.SETUP_FAILED, "the Python that we bring needs glibc. Add python3 to the image.")
+            raise Fault(Kind.SETUP_FAILED, "the Python that Uni-Agent supplies needs glibc. Add python3 to the image.")
         await _create_environment(folder, platform)
         for name in UNUSED.split():
             await asyncio.to_thread(shutil.rmtree, folder / name, ignore_errors=True)

@@ -111,7 +111,9 @@ class Sandbox:
                 await self.provider.check()
                 if channel and self._has_run_bash and self.provider.is_self_hosted:
                     raise Wrecked("sandbox_wrecked", f"a new bash did not answer in {SPAWN_TIMEOUT} s") from None
-                raise Fault(Kind.SANDBOX_DIED, f"the sandbox started no process in {SPAWN_TIMEOUT} s") from None
+                raise Fault(
+                    Kind.SANDBOX_DIED, f"the sandbox did not start a process within {SPAWN_TIMEOUT} s"
+                ) from None
             await self.close_channel(channel)
             await asyncio.sleep(backoff(failures, first=0.15))
             await self.provider.check()

@@ -85,7 +85,7 @@ class Rollouts:
         """One rollout for each of the prompts, as exact tokens."""
         if any(not isinstance(prompt, str) or prompt not in self._configs for prompt in prompts):
             raise BadInput(
-                "the trainer gave a prompt that is not of our rows. Make its data sets with `dataset(rows)`."
+                "the trainer gave a prompt that is not one of our rows. Make its data sets with `dataset(rows)`."
             )
         training = self._training or self._start(trainer)
         training.check()

@@ -222,7 +222,7 @@ class CliAgent(Agent[Settings]):
             if not has_called or not self._ending.kind.startswith(MODEL_FAULTS):
                 raise self._ending
             await sandbox.check()
-            raise Wrecked("tunnel_broken", f"the endpoint failed none of its requests, and yet {self._ending}")
+            raise Wrecked("tunnel_broken", f"none of the agent's requests failed at the endpoint, but {self._ending}")
         if self._ending:
             return self._ending
         await sandbox.check()
@@ -230,7 +230,7 @@ class CliAgent(Agent[Settings]):
             raise Wrecked(limits[0], f"{self.program} ended with no result in a sandbox that had reached its own limit")
         provoked = self.transcript.open_calls or self.transcript.mentions_kill
         if process.lost or ((process.status or 0) > SIGNALLED and provoked):
-            raise Wrecked("agent_killed", f"a command of the agent's killed {self.program}")
+            raise Wrecked("agent_killed", f"one of the agent's commands killed {self.program}")
         said = self._last_words.strip() or "it said nothing"
         raise Fault(Kind.AGENT_CRASHED, f"{self.program} ended with status {process.status} and no result: {said}")
 

@@ -201,7 +201,7 @@ class ClaudeCodeAgent(CliAgent[ClaudeCodeConfig]):
         if reason == "completed" and (result["is_error"] or not self.transcript.recorder.record.steps):
             return Fault(Kind.AGENT_CRASHED, f"claude ended without a reply from the model: {said[:500]}")
         if reason == "completed" and not dialects.is_models_own(result.get("stop_reason") or self._stop_reason):
-            return Fault(Kind.MODEL_SERVER, "the endpoint gave up on claude's last reply: it has no proper stop_reason")
+            return Fault(Kind.MODEL_SERVER, "the endpoint aborted claude's last reply: it has no proper stop_reason")
         return ENDINGS.get(reason) or Fault(Kind.AGENT_CRASHED, f"claude ended with '{reason}': {said[:500]}")
 
 

@@ -113,7 +113,7 @@ class MiniSweAgent(CliAgent[MiniConfig]):
                 return self.api_failure(content, status)
             case {"role": "exit", "extra": {"exit_status": "RepeatedFormatError"}}:
                 if self._last_ending in (Ending.BROKEN, Ending.FILTERED):
-                    return Fault(Kind.MODEL_SERVER, f"the endpoint gave up on {self.program}'s last reply")
+                    return Fault(Kind.MODEL_SERVER, f"the endpoint aborted {self.program}'s last reply")
                 stops = {Ending.CUT_OFF: Stop.MAX_TOKENS, Ending.CONTEXT_FULL: Stop.CONTEXT}
                 return stops.get(self._last_ending, Stop.FINISHED)
             case {"role": "exit", "extra": {"exit_status": status}}:

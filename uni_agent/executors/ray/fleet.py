@@ -88,7 +88,7 @@ class Fleet:
             node = min(nodes, key=lambda each: (self._failures[each.id], self._placed[each.id], each != before))
             worker = WorkerClient(node)
         except Exception as error:  # noqa: BLE001 - Ray has no one type for a cluster that is gone
-            raise Fault(Kind.WORKER_DIED, f"Ray has no node to give: {type(error).__name__}: {error}") from None
+            raise Fault(Kind.WORKER_DIED, f"Ray cannot provide a node: {type(error).__name__}: {error}") from None
         self._placed[node.id] += 1
         try:
             async with asyncio.timeout(START_TIMEOUT):
@@ -130,7 +130,7 @@ class Fleet:
                 await janitor.sweep(dead.owner, dead.left_behind)
         except (BadInput, Fault, OSError) as error:
             why = str(error) or "it took too long"
-            log.warning("A dead worker's sandboxes may be left, for `uni-agent clean` after the run: %s", why)
+            log.warning("A dead worker's sandboxes may remain. Run `uni-agent clean` after the run: %s", why)
 
     async def close(self) -> None:
         for supervisor in self._supervisors:

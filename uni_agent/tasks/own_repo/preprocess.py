@@ -109,7 +109,7 @@ def _changes(repository: Repository, args: argparse.Namespace) -> list[Change]:
     changes = [repository.change(commit) for commit in repository.commits(args.commits)]
     changes += [read_patch(path, repository.commit(args.base)) for path in args.patches]
     if not changes:
-        raise BadInput("there is no change to make a row of. Give --commits or --patches, or another range.")
+        raise BadInput("there are no changes to turn into rows. Give --commits or --patches, or another range.")
     if twice := [name for name, count in Counter(change.name for change in changes).items() if count > 1]:
         raise BadInput(f"two patch files have the name '{twice[0]}', which would be the id of both. Rename one.")
     return changes

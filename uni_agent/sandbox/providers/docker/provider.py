@@ -237,7 +237,7 @@ class DockerProvider(ContainerProvider):
         if state.get("OOMKilled") and state["ExitCode"] == 137:
             raise Wrecked("out_of_memory", "the container ran out of memory")
         if state["ExitCode"] in CANNOT_FORK:
-            raise Wrecked(Resource.PROCESSES.flag, "the container's main process could start no process")
+            raise Wrecked(Resource.PROCESSES.flag, "the container's main process could not start another process")
         if state["Status"] == "exited" and state["ExitCode"] == 0:
             raise Fault(Kind.SANDBOX_DIED, f"the container's lifetime of {self.spec.lifetime:.0f} s is over")
         raise Fault(Kind.SANDBOX_DIED, f"the container was stopped from outside: it is {state['Status']}")

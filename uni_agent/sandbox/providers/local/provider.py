@@ -71,7 +71,9 @@ class LocalProvider(Provider):
             await trial._start(find_image(None), Watchdog.of(None))
         except (Fault, OSError) as error:
             fix = "" if isinstance(error, Fault) else ". Set UNI_AGENT_SANDBOX_DIR to a folder that you can write."
-            raise BadInput(f"the local provider cannot isolate on this machine: {error}{fix}") from None
+            raise BadInput(
+                f"the local provider cannot create an isolated sandbox on this machine: {error}{fix}"
+            ) from None
         finally:
             await trial.stop()
 
@@ -129,7 +131,10 @@ class LocalProvider(Provider):
         command = network.command_line(network.find_slirp(os.environ.get("PATH")), self._init)
         self._slirp = HostProcess(command, lambda: None)
         if not network.is_ready(output := await self._slirp.read_until(network.is_ready)):
-            raise Fault(Kind.SANDBOX_START, f"slirp4netns gave no network: {' '.join(output.split())}. {network.HINT}")
+            raise Fault(
+                Kind.SANDBOX_START,
+                f"slirp4netns could not set up the network: {' '.join(output.split())}. {network.HINT}",
+            )
 
     async def _measure(self, resource: Resource) -> int:
         assert self._folder
@@ -221,7 +226,7 @@ def _cause_of_death(status: int, watch: Watch) -> Fault | Wrecked:
         return Fault(Kind.SANDBOX_DIED, "the sandbox was killed from outside")
     if Resource.PROCESSES in watch.reached:
         return watch.wreck(Resource.PROCESSES)
-    return Wrecked("sandbox_wrecked", f"the sandbox's process 1 was made to exit, with status {status}")
+    return Wrecked("sandbox_wrecked", f"the sandbox's init process (PID 1) was forced to exit, with status {status}")
 
 
 def _fault(error: OSError, kind: Kind, doing: str) -> Fault:

@@ -131,7 +131,9 @@ class ModalProvider(ContainerProvider):
                 async with asyncio.timeout(settings.startup_timeout()):
                     self._workdir = await self.output_of("pwd") or "/"
             except TimeoutError:
-                raise Fault(Kind.SANDBOX_START, "Modal ran no process within SANDBOX_STARTUP_TIMEOUT") from None
+                raise Fault(
+                    Kind.SANDBOX_START, "Modal did not start a process within SANDBOX_STARTUP_TIMEOUT"
+                ) from None
 
     async def _create(self, arguments: dict[str, Any]) -> None:
         command = main_process(arguments["timeout"] + settings.startup_timeout())  # Modal's own clock ends it
@@ -188,7 +190,7 @@ class ModalProvider(ContainerProvider):
         if reason == "spend_limit":
             raise Fault(Kind.SANDBOX_BUDGET, "Modal ended the sandbox: the workspace has reached its spend limit")
         if reason == "failed" and status.exit_code == 137:
-            raise Wrecked("sandbox_wrecked", "the sandbox's main process was killed from within")
+            raise Wrecked("sandbox_wrecked", "the sandbox's main process was killed from inside the sandbox")
         raise Fault(Kind.SANDBOX_DIED, f"Modal ended the sandbox: {reason or status.state_name} {status.message or ''}")
 
     async def share_kit(self, name: str) -> bool:

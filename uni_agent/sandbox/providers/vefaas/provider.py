@@ -160,7 +160,7 @@ class VefaasProvider(ContainerProvider):
         try:
             found = await control.call_once(self._account, "describe_sandbox", request)
         except control.NotFound:
-            raise Fault(kind, "the sandbox is gone: it was killed from outside, or its lifetime is over") from None
+            raise Fault(kind, "the sandbox is gone: it was killed from outside, or its lifetime has ended") from None
         except Fault:
             return  # which says nothing about the sandbox
         if re.search(ENDED_STATUS, found.status or "", re.IGNORECASE):
