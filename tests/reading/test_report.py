@@ -48,7 +48,7 @@ def test_the_report_has_each_figure(tmp_path, report):
         "1 like: HTTP 500",
         "prompt tokens 700 100 100 100",
         "model 35.0 s 5.00 s 5.00 s 5.00 s 50.0%",
-        "other 3.50 s 0.50 s 0.50 s 0.50 s 5.0%",
+        "other 3.50 s 500 ms 500 ms 500 ms 5.0%",
     } <= set(lines)
 
 

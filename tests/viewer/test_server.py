@@ -146,11 +146,22 @@ def test_running_means_begun_by_the_launch_that_is_live(logs, get):
         assert outcomes(get) == ["resolved", "running", "pending"]
 
 
+def test_a_search_stops_when_its_time_is_up_and_says_where_to_go_on(logs, get, monkeypatch):
+    monkeypatch.setattr("uni_agent.viewer.search.SECONDS_PER_REQUEST", 0)
+    put(logs, "r", "b", "trajectory.json", b'{"steps": [{"message": "a message, a MESSAGE"}]}')
+    assert get("/api/search/r?text=message").json == {"matches": [], "unread": 0, "searched": 1, "total": 3}
+    match = {"log_id": "r@b.0", "count": 2, "excerpt": ["a ", "message", ", a MESSAGE"]}
+    assert get("/api/search/r?text=message&start=1").json["matches"] == [match]
+    assert get("/api/search/r?text=steps&start=1").json["matches"] == []
+    for query in ("text=", "text=a&start=-1", "text=" + "a" * 1001):
+        assert get(f"/api/search/r?{query}").status == 404
+
+
 def test_bad_flags(viewer, logs, capsys):
     def refusal(*words):
         return command(capsys, "view", "--log-dir", logs, *words, status=2).err
 
     assert "already in use" in refusal("--port", viewer.server_address[1])
     assert "from 0 to 65535" in refusal("--port", 70000)
-    assert "has no run 'x'" in refusal("--run-id", "x")
+    assert "cannot name a file" in refusal("--run-id", "../x")
     assert "is not a folder" in refusal("--log-dir", logs / "r.json")

@@ -16,6 +16,7 @@ from uni_agent.usage import Usage
 
 OUTCOMES = ("resolved", "wrong_answer", "timeout", "error", "pending")
 MOST_REPOSITORIES = 30
+MOST_CAUSES = 10
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -159,10 +160,10 @@ def _errors(run: dict[str, Any]) -> Iterator[str]:
         yield "Errors by kind"
     for group in run["errors"]:
         yield f"{group['kind']}: {group['count']:,}. {group['mend']}".rstrip()
-        for cause in group["causes"]:
+        for cause in group["causes"][:MOST_CAUSES]:
             yield f"  {cause['count']:,} like: {text.cut(cause['message'], 200)}"
-        if rest := group["count"] - sum(cause["count"] for cause in group["causes"]):
-            yield f"  {rest:,} with other messages"
+        if rest := sum(cause["count"] for cause in group["causes"][MOST_CAUSES:]):
+            yield f"  {rest:,} with other causes, which --json and the viewer list"
 
 
 def _usage(run: dict[str, Any]) -> Iterator[str]:
@@ -187,8 +188,8 @@ def _time(run: dict[str, Any]) -> Iterator[str]:
             for phase, spread in run["seconds"].items()
         ]
         yield from text.table([["Time (last attempts)", "Sum", "Mean", "Median", "Most", "Share"], *rows])
-        if run["started_at"] and run["finished_at"]:
-            yield f"From the first launch to the last result: {_duration(run['finished_at'] - run['started_at'])}"
+        launches = f" in {run['launches']:,} launches, without the pauses between them" if run["launches"] > 1 else ""
+        yield f"The run has run for {_duration(run['running_seconds'])}{launches}."
 
 
 _SECTIONS = (_score, _outcomes, _repositories, _stop_reasons, _failures, _flags, _errors, _usage, _time)
@@ -211,6 +212,8 @@ def _date(seconds: float | None) -> str:
 
 
 def _duration(seconds: float) -> str:
+    if seconds < 1:
+        return f"{seconds * 1000:.0f} ms"
     if seconds < 120:
         return f"{seconds:.{2 if seconds < 10 else 1}f} s"
     return f"{seconds / 60:.1f} min" if seconds < 7200 else f"{seconds / 3600:,.1f} h"

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import os
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from uni_agent.cli import text
-from uni_agent.errors import BadInput
+from uni_agent.errors import BadInput, choices
 
 if TYPE_CHECKING:
     from uni_agent.viewer.server import Viewer
@@ -23,14 +24,32 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(args: argparse.Namespace) -> int:
-    from uni_agent.results import journal
+    from uni_agent.results import layout
 
-    log_dir = text.log_dir(args.log_dir, args.run_id)
-    page = "" if args.run_id is None else f"#/run/{journal.read_run(log_dir, args.run_id).run_id}"
+    log_dir = _log_dir(args.log_dir, args.run_id)
+    page = "" if args.run_id is None else f"#/run/{layout.check_run_id(args.run_id)}"
+    notes = []
+    if not log_dir.exists():
+        notes.append(f"{log_dir} does not exist yet. The page waits for a run to create it.")
+    elif args.run_id is not None and args.run_id not in (known := layout.run_ids(log_dir)):
+        notes.append(f"{log_dir} has no run '{args.run_id}' yet. The page waits for it. {choices(args.run_id, known)}")
     with _listen(log_dir, args.port) as viewer:
-        text.show([f"The viewer is at {viewer.url}/{page}", "Ctrl-C stops it."])
+        text.show([f"The viewer is at {viewer.url}/{page}", *notes, "Ctrl-C stops it."])
         viewer.serve_forever()
     return 0
+
+
+def _log_dir(given: str | None, run_id: str | None) -> Path:
+    """Unlike the other commands, this one takes a folder that a run has yet to create."""
+    if name := os.environ.get("UNI_AGENT_LOG_DIR") if given is None else given:
+        folder = Path(os.path.expanduser(name))
+        try:
+            folder.stat()
+        except FileNotFoundError:
+            return folder
+        except OSError:
+            pass  # `text.log_dir` says what is wrong
+    return text.log_dir(given, run_id)
 
 
 def _listen(log_dir: Path, port: int | None) -> Viewer:

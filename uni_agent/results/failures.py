@@ -53,7 +53,7 @@ def groups(log_dir: Path | None, verdicts: Sequence[Record]) -> list[dict[str, A
     counts = Counter[str]()
     examples: dict[str, str] = {}
     for record in verdicts:
-        for name in _groups_of(log_dir, record) if record.outcome is not Outcome.RESOLVED else ():
+        for name in groups_of(log_dir, record):
             counts[name] += 1
             examples.setdefault(name, record.log_id)
     return [
@@ -63,7 +63,9 @@ def groups(log_dir: Path | None, verdicts: Sequence[Record]) -> list[dict[str, A
     ]
 
 
-def _groups_of(log_dir: Path | None, record: Record) -> set[str]:
+def groups_of(log_dir: Path | None, record: Record) -> set[str]:
+    if not record.has_verdict or record.outcome is Outcome.RESOLVED:
+        return set()
     found = set(_signs_of_older_record(log_dir, record) if record.signs is None else record.signs)
     if "empty_patch" in record.flags:
         found = found - {"target_tests_fail", "other_tests_broken"} | {"no_patch"}

@@ -40,6 +40,7 @@ class Run:
     about: dict[str, Any] = field(default_factory=dict)
     records: dict[tuple[str, int], Record] = field(default_factory=dict)
     started_at: float | None = None  # of the first launch
+    launches: list[tuple[float, float]] = field(default_factory=list)  # when each began, and its last sign of life
     stopped: str | None = None  # why the last launch ended early
     salt: str = field(default_factory=lambda: os.urandom(8).hex())  # part of its sandboxes' label
     total_usage: Usage = field(default_factory=Usage)  # as last journaled
@@ -72,6 +73,7 @@ class Run:
             self.n, self.about, self.stopped = entry["n"], entry["about"], None
             self.started_at = self.started_at or entry["time"]
             self.salt = entry.get("salt", "")
+            self.launches.append((entry["time"], entry["time"]))
         elif entry["type"] == "record":
             record = Record.from_json(entry)
             if not (earlier := self.records.get(record.key)) or not earlier.has_verdict:
@@ -83,6 +85,9 @@ class Run:
             self.total_usage = Usage(**entry["usage"])
         elif entry["type"] == "stop":
             self.stopped = entry["reason"]
+        if self.launches and (time := entry.get("time") or entry.get("finished_at")):
+            start, end = self.launches[-1]
+            self.launches[-1] = start, max(end, time)
 
 
 def read_run(log_dir: Path, run_id: str, so_far: Run | None = None) -> Run:

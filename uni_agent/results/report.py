@@ -2,21 +2,16 @@
 
 from __future__ import annotations
 
-import re
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from uni_agent.errors import POLICY
-from uni_agent.results import failures, statistics
+from uni_agent.results import causes, failures, statistics
 from uni_agent.results.journal import Run
 from uni_agent.results.record import FORMAT_VERSION, Outcome, Record
 
 PHASES = ("sandbox_start", "setup", "held", "queued", "model", "tools", "grading")
-CAUSES_PER_KIND = 5
-_ADVICE = {str(kind): policy.fix for kind, policy in POLICY.items()}
-_VARYING_PARTS = re.compile(r"\b[0-9a-f-]{8,}\b|\d{4,}|\d+\.\d+")  # ids, ports and times, but not an HTTP status
 
 
 def finished_records(run: Run) -> list[Record]:
@@ -74,7 +69,7 @@ def figures(run: Run, live: bool, log_dir: Path | None = None) -> dict[str, Any]
         "repositories": _repositories(run, records),
         "stop_reasons": _stop_reasons(verdicts),
         "flags": dict(Counter(flag for record in records for flag in set(record.flags)).most_common()),
-        "errors": _errors([record for record in records if record.outcome is Outcome.ERROR]),
+        "errors": causes.by_kind([record for record in records if record.outcome is Outcome.ERROR]),
         "failures": failures.groups(log_dir, verdicts),
         "rewards": _rewards(verdicts),
         "usage": run.usage().to_json(),
@@ -82,6 +77,8 @@ def figures(run: Run, live: bool, log_dir: Path | None = None) -> dict[str, Any]
         "prompt_tokens": _describe([record.prompt_tokens for record in records]),
         "completion_tokens": _describe([record.completion_tokens for record in records]),
         "seconds": _seconds(records),
+        "launches": len(run.launches),
+        "running_seconds": sum(end - start for start, end in run.launches),
     }
 
 
@@ -124,27 +121,6 @@ def _stop_reasons(verdicts: Sequence[Record]) -> list[dict[str, Any]]:
         {"stop_reason": reason, "count": len(group), "counts": _counts(group, len(group))}
         for reason, group in sorted(groups.items(), key=lambda item: -len(item[1]))
     ]
-
-
-def _errors(records: Sequence[Record]) -> list[dict[str, Any]]:
-    """Group errors by kind, and within a kind by message, ignoring the ids and times in it."""
-    kinds: defaultdict[str, defaultdict[str, list[Record]]] = defaultdict(lambda: defaultdict(list))
-    for record in records:
-        first_line = (record.error or "").partition("\n")[0][:300].replace(record.instance_id, "")
-        kinds[record.error_kind or "unknown"][_VARYING_PARTS.sub("", first_line)].append(record)
-    groups: list[dict[str, Any]] = [
-        {
-            "kind": kind,
-            "count": sum(map(len, causes.values())),
-            "mend": _ADVICE.get(kind, ""),
-            "causes": [
-                {"count": len(same), "message": (same[0].error or "")[:500], "log_id": same[0].log_id}
-                for same in sorted(causes.values(), key=len, reverse=True)[:CAUSES_PER_KIND]
-            ],
-        }
-        for kind, causes in kinds.items()
-    ]
-    return sorted(groups, key=lambda group: -group["count"])
 
 
 def _seconds(records: Sequence[Record]) -> dict[str, dict[str, float]]:

@@ -59,3 +59,4 @@ def _add(run: Run, records: list[Record]) -> None:
         if record.finished_at:
             began = record.finished_at - record.seconds.get("total", 0)
             run.started_at = min(run.started_at or began, began)
+            run.launches = [(run.started_at, max([record.finished_at, *(end for _, end in run.launches)]))]

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from uni_agent.errors import BadInput
-from uni_agent.results import claim, compare, journal, layout, report, training_steps
+from uni_agent.results import causes, claim, compare, failures, journal, layout, report, training_steps
 from uni_agent.results.folder import inside, open_inside
 from uni_agent.results.record import Record
 
@@ -20,6 +20,7 @@ KEPT_RUNS = 4
 CLOCK_SLACK = 1  # seconds by which a file's time may trail the driver's clock
 COLUMNS = (
     "log_id instance_id rollout_index repo outcome stop_reason error_kind error flags attempts steps tokens seconds"
+    " cost cause failures"
 )
 
 
@@ -64,10 +65,10 @@ class Logs:
                 return {"version": version, "figures": training_steps.training_figures(run, live)}
             return {
                 "version": version,
-                "figures": report.figures(run, live) | {"run_id": run_id},
+                "figures": report.figures(run, live, self.log_dir) | {"run_id": run_id},
                 "about": run.about,
                 "columns": COLUMNS.split(),
-                "rows": [_row(record, record.log_id in running) for record in run.rollouts()],
+                "rows": [_row(self.log_dir, record, record.log_id in running) for record in run.rollouts()],
             }
 
     def rollout(self, run_id: str, log_id: str, known: str = "") -> dict[str, Any] | None:
@@ -85,6 +86,10 @@ class Logs:
         }
         version = _version(answer)
         return None if version == known else {"version": version, **answer}
+
+    def log_ids(self, run_id: str) -> list[str]:
+        with self._lock:
+            return [record.log_id for record in self._read(run_id).rollouts()]
 
     def compare(self, a: str, b: str, known: str = "") -> dict[str, Any] | None:
         with self._lock:
@@ -179,14 +184,15 @@ def _siblings(run: journal.Run, log_id: str) -> list[Record]:
     raise BadInput(f"run '{run.run_id}' has no rollout {log_id!r}.")
 
 
-def _row(record: Record, running: bool) -> list[Any]:
+def _row(log_dir: Path, record: Record, running: bool) -> list[Any]:
     if running:  # what an earlier launch recorded no longer holds
         record = Record(record.uid, record.instance_id, record.rollout_index, record.log_id, repo=record.repo)
     return [
         *(record.log_id, record.instance_id, record.rollout_index, record.repo),
         *("running" if running else record.outcome, record.stop_reason),
-        *(record.error_kind, record.error and record.error[:300], record.flags, record.attempts, record.steps),
+        *(record.error_kind, record.error, record.flags, record.attempts, record.steps),
         *(record.prompt_tokens + record.completion_tokens, record.seconds.get("total")),
+        *(record.usage.cost, causes.cause_of(record), sorted(failures.groups_of(log_dir, record))),
     ]
 
 

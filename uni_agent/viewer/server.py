@@ -7,6 +7,7 @@ every port of a host, and so also to the servers of the machine's other users.
 from __future__ import annotations
 
 import contextlib
+import errno
 import os
 import re
 import secrets
@@ -22,12 +23,14 @@ import orjson
 from uni_agent.errors import BadInput
 from uni_agent.results.folder import open_inside
 from uni_agent.viewer.logs import Logs
+from uni_agent.viewer.search import search
 
 STATIC = Path(__file__).with_name("static")
 TEXT = "text/plain; charset=utf-8"
 TYPES = {".html": "text/html; charset=utf-8", ".js": "text/javascript", ".css": "text/css", ".svg": "image/svg+xml"}
 # A page that points its own name at 127.0.0.1 still sends that name. The port is free, for `ssh -L`.
 OWN_HOST = re.compile(r"(localhost|127\.0\.0\.1|\[::1\])(:\d{1,5})?", re.IGNORECASE)
+PASSING_ERRORS = {errno.EIO, errno.ESTALE, errno.EMFILE, errno.ENFILE, errno.ENOMEM}  # the page tries these again
 HEADERS = {
     "Content-Security-Policy": (
         "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; "
@@ -94,6 +97,9 @@ class _Handler(BaseHTTPRequestHandler):
                 self._send_json(logs.rollout(run_id, log_id, known))
             case ["api", "compare", a, b]:
                 self._send_json(logs.compare(a, b, known))
+            case ["api", "search", run_id]:
+                start = _number(query.get("start", "0"), "`start` is a number of rollouts.")
+                self._send_json(search(logs.log_dir, logs.log_ids(run_id), query.get("text", ""), start))
             # Only in rollout folders: a log folder may be one that holds other things too.
             case ["files", log_id, _, *_] if "@" in log_id:
                 self._send_file(path[1:], query)
@@ -117,13 +123,13 @@ class _Handler(BaseHTTPRequestHandler):
         try:
             file = open_inside(self.server.logs.log_dir, *names)
         except OSError as error:
-            raise BadInput(f"This file cannot be read: {error.strerror}.") from None
+            status = HTTPStatus.SERVICE_UNAVAILABLE if error.errno in PASSING_ERRORS else HTTPStatus.NOT_FOUND
+            self._refuse(status, f"This file cannot be read: {error.strerror}.")
+            return
         with file:
             size = os.fstat(file.fileno()).st_size
             wanted = query.get("first") or query.get("last") or str(size)
-            if not re.fullmatch(r"[0-9]{1,18}", wanted):
-                raise BadInput("`first` and `last` are numbers of bytes.")
-            count = min(size, int(wanted))
+            count = min(size, _number(wanted, "`first` and `last` are numbers of bytes."))
             self._start(HTTPStatus.OK, TEXT, count)
             if count and self.connection.sendfile(file, size - count if "last" in query else 0, count) < count:
                 self.close_connection = True  # the file shrank meanwhile
@@ -140,3 +146,9 @@ class _Handler(BaseHTTPRequestHandler):
         for name, value in {**HEADERS, "Content-Type": content_type, "Content-Length": str(length)}.items():
             self.send_header(name, value)
         self.end_headers()
+
+
+def _number(text: str, otherwise: str) -> int:
+    if not re.fullmatch(r"[0-9]{1,18}", text):
+        raise BadInput(otherwise)
+    return int(text)

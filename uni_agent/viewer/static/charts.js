@@ -23,7 +23,7 @@ export function breakdown(parts) {
       { href: part.href, "data-tone": part.tone },
       h("span.name", words(part.tone)),
       h("span.number", part.text),
-      h("span.number.muted", percent(total ? part.value / total : null)),
+      h("span.number.muted", percent(part.share ?? (total ? part.value / total : null))),
     );
   return [stack(parts), h(".legend", parts.map(line))];
 }

@@ -1,9 +1,11 @@
 // Two runs, paired by task.
 import { bars, meter, range } from "./charts.js";
-import { card, empty, fact, fill, h, inSteps, longText, notice, table } from "./dom.js";
-import { count, percent, points, several } from "./format.js";
-import { link, rolloutLinks } from "./links.js";
+import { card, empty, fact, h, notice, table } from "./dom.js";
+import { count, percent, points, several, significant } from "./format.js";
+import { link, rolloutLinks, unfolding } from "./links.js";
+import { redraw, sharedEnds } from "./redraw.js";
 
+const CONTEXT = 80; // characters shown on each side of a difference
 const VERDICTS = {
   better: "B is better than A, at the 5% level.",
   worse: "B is worse than A, at the 5% level.",
@@ -16,12 +18,12 @@ export function comparePage(a, b) {
 
   function tasks(title, names, links) {
     const row = (name) => [name, rolloutLinks(a, links[name].a), rolloutLinks(b, links[name].b)];
-    const list = inSteps(names, 25, (some) => table(["Task", "A", "B"], some.map(row)));
+    const list = unfolding(title.toLowerCase(), names, 25, (some) => table(["Task", "A", "B"], some.map(row)));
     return card(title, several(names.length, "task"), names.length ? list : empty("None."));
   }
 
   const update = (data) =>
-    fill(
+    redraw(
       element,
       h(
         "header.title",
@@ -34,7 +36,7 @@ export function comparePage(a, b) {
       h(".cards.tops", tasks("Gained", data.gained, data.links), tasks("Lost", data.lost, data.links)),
     );
 
-  return { element, crumbs: [["Compare"]], api: ["compare", a, b], update };
+  return { element, crumbs: [["Compare"]], api: ["compare", a, b], update, keepsPlace: true };
 }
 
 function difference({ delta, ci95, paired, verdict }) {
@@ -60,7 +62,7 @@ function rates({ a, b, p_value, gained, lost, paired }) {
     bars([bar("A", a), bar("B", b)]),
     h(
       ".facts",
-      fact("Paired test", p_value < 1e-4 ? "p < 0.0001" : `p = ${+p_value.toPrecision(3)}`),
+      fact("Paired test", p_value < 1e-4 ? "p < 0.0001" : `p = ${significant(p_value)}`),
       fact("Gained", count(gained.length)),
       fact("Lost", count(lost.length)),
       fact("Unchanged", count(paired - gained.length - lost.length)),
@@ -74,9 +76,36 @@ function rates({ a, b, p_value, gained, lost, paired }) {
 
 function manifests(differences) {
   if (!differences?.length) return empty(differences ? "Nothing." : "A run has no manifest.");
-  const value = (text) => (text == null ? h("span.muted", "not set") : longText("pre.bare", text, 4));
-  return table(
-    ["Setting", "A", "B"],
-    differences.map((each) => [h("code", each.key), value(each.a), value(each.b)]),
-  );
+  const row = ({ key, a, b }) => {
+    const areTexts = [a, b].every((json) => json?.startsWith('"'));
+    if (areTexts) [a, b] = [JSON.parse(a), JSON.parse(b)];
+    return [h("code", key), setting(a, b), setting(b, a)];
+  };
+  return table(["Setting", "A", "B"], differences.map(row));
+}
+
+/** A value with what differs from the other marked. Long stretches that both have are left out until it is unfolded. */
+function setting(text, other) {
+  if (text == null) return h("span.muted", "not set");
+  const parts = differingParts(text, other ?? "");
+  const shown = parts.map((part, at) => (at % 2 ? h("mark", part) : shorten(part)));
+  const isCut = parts.some((part, at) => at % 2 === 0 && shown[at] !== part);
+  return [h("pre.setting", shown), isCut && h("details", h("summary.small", "Whole value"), h("pre.setting", text))];
+}
+
+const shorten = (text) => (text.length > 3 * CONTEXT ? `${text.slice(0, CONTEXT)} […] ${text.slice(-CONTEXT)}` : text);
+
+/** The text in parts that the other has and lacks, in turn. It starts and ends with a part that both have. */
+function differingParts(text, other) {
+  const [start, end] = text.length > CONTEXT ? sharedEnds(text, other) : [0, 0]; // a short value is marked whole
+  const middle = (whole) => whole.slice(start, whole.length - end).split(/(?<=\n)/);
+  const [lines, others] = [middle(text), new Set(middle(other))];
+  const areOnlyMoved = lines.every((line) => others.has(line));
+  const parts = [text.slice(0, start)];
+  for (const line of lines) {
+    if (others.has(line) && !areOnlyMoved) parts[parts.length - 1] += line;
+    else parts.push(line, "");
+  }
+  parts[parts.length - 1] += text.slice(text.length - end);
+  return parts;
 }

@@ -3,23 +3,33 @@ import { h } from "./dom.js";
 
 export const OUTCOMES = ["resolved", "wrong_answer", "timeout", "error", "running", "pending"];
 
-const plain = new Intl.NumberFormat("en", { maximumFractionDigits: 0 });
 const short = new Intl.NumberFormat("en", { notation: "compact", maximumFractionDigits: 1 });
 
-export const count = (value) => plain.format(value);
+const formats = [];
+
+/** Rounded as Python does it for the terminal: from the number's exact value, and a tie to the even digit. */
+export function fixed(value, digits) {
+  if (value == null) return "–";
+  const options = { minimumFractionDigits: digits, maximumFractionDigits: digits, roundingMode: "halfEven" };
+  return (formats[digits] ??= new Intl.NumberFormat("en", options)).format(Number(value).toFixed(60));
+}
+
+export const count = (value) => fixed(value, 0);
+export const significant = (value) => Number(fixed(value, 2 - Math.floor(Math.log10(value))));
+export const dollars = (value, digits = value >= 1 ? 2 : 4) => (value == null ? "–" : `$${fixed(value, digits)}`);
 export const compact = (value) => short.format(value);
 export const several = (value, noun) => `${count(value)} ${noun}${value === 1 ? "" : "s"}`;
-export const percent = (share) => (share == null ? "–" : `${(share * 100).toFixed(1)}%`);
-export const points = (share) => `${share < 0 ? "−" : "+"}${Math.abs(share * 100).toFixed(1)}`;
+export const percent = (share) => (share == null ? "–" : `${fixed(share * 100, 1)}%`);
+export const points = (share) => `${share < 0 ? "−" : "+"}${fixed(Math.abs(share * 100), 1)}`;
 export const words = (name) => String(name ?? "–").replaceAll("_", " ");
 export const date = (seconds) =>
   seconds ? new Date(seconds * 1000).toLocaleString("en", { dateStyle: "medium", timeStyle: "short" }) : "–";
 
 export function duration(seconds) {
   if (seconds == null) return "–";
-  if (seconds < 1) return `${Math.round(seconds * 1000)} ms`;
-  if (seconds < 120) return `${seconds.toFixed(1)} s`;
-  return seconds < 7200 ? `${(seconds / 60).toFixed(1)} min` : `${(seconds / 3600).toFixed(1)} h`;
+  if (seconds < 1) return `${fixed(seconds * 1000, 0).replace(",", "")} ms`;
+  if (seconds < 120) return `${fixed(seconds, seconds < 10 ? 2 : 1)} s`;
+  return seconds < 7200 ? `${fixed(seconds / 60, 1)} min` : `${fixed(seconds / 3600, 1)} h`;
 }
 
 export function size(bytes) {

@@ -1,8 +1,10 @@
 // A run: its score, its charts, its errors and its rollouts.
 import { PHASES, bars, breakdown, meter, outcomeParts, range, stack, timeParts } from "./charts.js";
 import { card, fact, fill, h, inSteps, longText, notice, table } from "./dom.js";
-import { badge, compact, count, date, duration, percent, several, words } from "./format.js";
-import { link } from "./links.js";
+import { badge, compact, count, date, dollars, duration, percent, several, words } from "./format.js";
+import { link, unfolding } from "./links.js";
+import { redraw } from "./redraw.js";
+import { conversationSearch } from "./search.js";
 import { rolloutTable } from "./table.js";
 import { training } from "./training.js";
 
@@ -12,17 +14,16 @@ export function runPage(runId) {
   const [top, bottom, manifest] = [h(".page"), h(".cards"), h("details.card")];
   const rollouts = rolloutTable(runId);
   const filtered = (query) => link(["run", runId], query);
-  const view = {};
+  const conversations = conversationSearch(runId, rollouts.rowOf);
   let aboutText;
 
   function update({ figures: run, about, columns, rows }) {
-    if (run.training) return fill(element, training(run, view));
+    if (run.training) return redraw(element, training(run));
     const counts = { ...run.counts, running: 0, pending: 0, error: 0 };
     const at = columns.indexOf("outcome");
     for (const row of rows) if (["running", "pending", "error"].includes(row[at])) counts[row[at]] += 1;
     const outcomes = outcomeParts(counts).map((part) => ({ ...part, href: filtered({ outcome: part.tone }) }));
-    const means = Object.fromEntries(PHASES.map((phase) => [phase, run.seconds[phase].mean]));
-    fill(
+    redraw(
       top,
       title(run),
       run.stopped && notice(`The run stopped early: ${run.stopped}`),
@@ -30,12 +31,13 @@ export function runPage(runId) {
         ".cards",
         score(run),
         card("Outcomes", several(run.planned, "rollout"), breakdown(outcomes), retries(run, filtered)),
-        card("Where the time went", `${duration(run.seconds.total.mean)} per rollout`, breakdown(timeParts(means))),
+        time(run),
       ),
       run.errors.length > 0 && errors(run, filtered),
     );
     rollouts.update(columns, rows);
-    fill(bottom, repositories(run, filtered), endings(run, filtered), usage(run));
+    conversations.update();
+    redraw(bottom, failures(run, filtered), repositories(run, filtered), endings(run, filtered), usage(run), cost(run));
     if (aboutText === (aboutText = JSON.stringify(about))) return;
     const settings = flatten(about).map(([key, value]) => [h("code", key), longText("pre.bare", value, 6)]);
     fill(
@@ -45,10 +47,10 @@ export function runPage(runId) {
     );
   }
 
-  const element = h(".page", top, rollouts.element, bottom, manifest);
+  const element = h(".page", top, rollouts.element, conversations.element, bottom, manifest);
   const [parent, step] = runId.split("@"); // a step of a training run is shown as a run of its own
   const crumbs = step ? [[parent, link(["run", parent])], [step]] : [[runId]];
-  return { element, crumbs, api: ["run", runId], update, queryChanged: rollouts.queryChanged };
+  return { element, crumbs, api: ["run", runId], update, keepsPlace: true };
 }
 
 function title(run) {
@@ -56,7 +58,8 @@ function title(run) {
     run.model && `Model ${run.model}`,
     `${several(run.num_prompts, "task")} × ${several(run.n, "rollout")}`,
     `started ${date(run.started_at)}`,
-    run.state === "complete" && run.finished_at && `ended after ${duration(run.finished_at - run.started_at)}`,
+    run.running_seconds > 0 && `${run.state === "running" ? "has run" : "ran"} for ${duration(run.running_seconds)}`,
+    run.launches > 1 && `${count(run.launches)} launches`,
   ];
   return h(
     "header.title",
@@ -94,14 +97,16 @@ function retries(run, filtered) {
   );
 }
 
+function time({ seconds }) {
+  const means = Object.fromEntries(PHASES.map((phase) => [phase, seconds[phase].mean]));
+  const share = (phase) => (seconds.total.sum ? seconds[phase].sum / seconds.total.sum : null);
+  const parts = timeParts(means).map((part) => ({ ...part, share: share(part.tone) }));
+  return card("Where the time went", `${duration(seconds.total.mean)} per rollout`, breakdown(parts));
+}
+
 function errors(run, filtered) {
-  const cause = ({ count: times, message, log_id }) =>
-    h(
-      "a.cause",
-      { href: link(["run", run.run_id, log_id]), title: message },
-      h("span.number", `${count(times)} ×`),
-      h("code", message),
-    );
+  const cause = ({ cause: id, count: times, message }) =>
+    h(".cause", h("a.number", { href: filtered({ cause: id }) }, several(times, "rollout")), h("pre", message));
   const group = ({ kind, count: times, mend, causes }) =>
     h(
       ".error-group",
@@ -110,10 +115,43 @@ function errors(run, filtered) {
         h("a.strong", { href: filtered({ error_kind: kind }) }, `${words(kind)} (${count(times)})`),
         h("p.muted.small", mend),
       ),
-      h("", causes.map(cause)),
+      h(
+        "",
+        unfolding(`causes_${kind}`, causes, 10, (some) => some.map(cause)),
+      ),
     );
   const next = run.run_id.includes("@") ? "The trainer did not get them." : "Resuming the run tries them again.";
   return card("Errors by cause", `These have no verdict. ${next}`, run.errors.map(group));
+}
+
+function failures(run, filtered) {
+  const unresolved = run.graded - run.counts.resolved;
+  const rows = run.failures.map(({ group, meaning, count: times }) => ({
+    label: meaning,
+    href: filtered({ failures: group }),
+    bar: meter(times / unresolved, "wrong_answer"),
+    text: count(times),
+  }));
+  const note = h("p.foot", "A rollout may be in several groups.");
+  return rows.length > 0 && card("Why unresolved", several(unresolved, "rollout"), bars(rows), note);
+}
+
+function cost({ usage: used, graded, counts }) {
+  if (!used.prompt_tokens && used.cost == null) return null;
+  const each = (label, number) => used.cost > 0 && number > 0 && fact(label, dollars(used.cost / number, 4));
+  const shares = [each("Per verdict", graded), each("Per resolved rollout", counts.resolved)];
+  return card(
+    "Cost",
+    "of all attempts",
+    used.cost != null && h(".facts", fact("In all", dollars(used.cost)), shares),
+    h(
+      ".facts",
+      fact("Prompt tokens", count(used.prompt_tokens)),
+      fact("Of those cached", count(used.cached_tokens)),
+      fact("Output tokens", count(used.completion_tokens)),
+    ),
+    used.cost == null && h("p.foot", "The cost in dollars is not known, because the run was given no prices."),
+  );
 }
 
 function repositories(run, filtered) {
@@ -151,7 +189,7 @@ function usage(run) {
   const labels = { steps: "steps", prompt_tokens: "tokens in", completion_tokens: "tokens out" };
   const rows = Object.entries(labels).map(([name, label]) => [
     label,
-    ...["sum", "median", "max"].map((figure) => compact(run[name][figure])),
+    ...["sum", "median", "max"].map((figure) => count(run[name][figure])),
   ]);
   const passes = Object.entries(run.pass_at_k)
     .filter(([k]) => run.n <= 8 || +k === run.n || (k & (k - 1)) === 0)

@@ -1,8 +1,9 @@
 // The list of runs, and the choice of two to compare.
 import { outcomeParts, stack } from "./charts.js";
-import { empty, fill, h, notice, table } from "./dom.js";
+import { empty, h, notice, table } from "./dom.js";
 import { badge, count, date, percent } from "./format.js";
 import { link } from "./links.js";
+import { redraw } from "./redraw.js";
 
 export function runsPage() {
   const [folder, list] = [h("p.muted"), h("")];
@@ -41,11 +42,11 @@ export function runsPage() {
 
   function update(data) {
     runs = data.runs.sort((a, b) => b.started_at - a.started_at);
-    folder.textContent = data.log_dir;
+    redraw(folder, data.log_dir);
     button.hidden = runs.length < 2;
     const heads = ["", "Run", "State", "Started", ">Tasks × n", "Outcomes", ">Errors", ">Resolve rate"];
     const none = empty("No runs yet. One that is started with this --log-dir appears here.");
-    fill(
+    redraw(
       list,
       data.unread.map((text) => notice(text)),
       h(".card.flush", runs.length ? table(heads, runs.map(row)) : none),
@@ -53,5 +54,5 @@ export function runsPage() {
   }
 
   const element = h(".page", h("header.title", h("", h("h1", "Runs"), folder), button), list);
-  return { element, crumbs: [], api: ["runs"], update };
+  return { element, crumbs: [], api: ["runs"], update, keepsPlace: true };
 }

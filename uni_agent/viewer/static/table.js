@@ -1,7 +1,8 @@
 // The table of a run's rollouts. All rows are filtered and sorted in memory, and one page of them is drawn.
 import { empty, fill, h } from "./dom.js";
-import { OUTCOMES, badge, compact, count, duration, flags, words } from "./format.js";
-import { changed, here, link } from "./links.js";
+import { OUTCOMES, badge, compact, count, dollars, duration, flags, words } from "./format.js";
+import { here, link, setQuery } from "./links.js";
+import { redraw } from "./redraw.js";
 
 const PAGE = 25;
 const FILTERS = {
@@ -9,6 +10,8 @@ const FILTERS = {
   repo: "repository",
   stop_reason: "stop reason",
   error_kind: "error",
+  cause: "cause",
+  failures: "failure",
   flags: "flag",
 };
 const COLUMNS = [
@@ -19,14 +22,16 @@ const COLUMNS = [
   ["steps", "Steps", count],
   ["tokens", "Tokens", compact],
   ["seconds", "Time", duration],
+  ["cost", "Cost", dollars],
 ];
 const byName = new Intl.Collator("en", { numeric: true }).compare;
 
 export function rolloutTable(runId) {
   let rows = [];
   let sorted = {};
+  let source, byLogId, page;
   const set = (query) => {
-    history.replaceState(null, "", changed({ page: "", ...query }));
+    setQuery({ page: "", ...query });
     draw();
   };
   const control = (selector, key, properties) =>
@@ -49,8 +54,7 @@ export function rolloutTable(runId) {
   );
 
   function update(columns, lists) {
-    rows = lists.map((list) => toRow(columns, list));
-    sorted = {};
+    if (source !== lists) [source, rows, sorted, byLogId] = [lists, lists.map((list) => toRow(columns, list)), {}, null];
     retried.hidden = !here().query.retried && !rows.some((row) => row.attempts > 1);
     offerChoices();
     draw();
@@ -58,13 +62,13 @@ export function rolloutTable(runId) {
 
   function offerChoices() {
     for (const select of selects) {
-      const values = new Set(rows.flatMap((row) => row[select.name] ?? []));
-      if (here().query[select.name]) values.add(here().query[select.name]);
-      const names = [...values].sort(byName);
-      if (select.offered === (select.offered = JSON.stringify(names))) continue; // so that an open list stays open
-      const options = names.map((value) => h("option", { value }, select.name === "repo" ? value : words(value)));
-      fill(select, h("option", { value: "" }, `Any ${FILTERS[select.name]}`), options);
-      select.hidden = !names.length;
+      const labels = choices(rows, select.name);
+      const chosen = here().query[select.name];
+      if (chosen && !labels.has(chosen)) labels.set(chosen, words(chosen));
+      const offered = [...labels].sort((a, b) => byName(a[1], b[1]));
+      const options = offered.map(([value, label]) => h("option", { value }, label));
+      redraw(select, h("option", { value: "" }, `Any ${FILTERS[select.name]}`), options);
+      select.hidden = !labels.size;
     }
   }
 
@@ -74,40 +78,43 @@ export function rolloutTable(runId) {
     const order = query.sort ?? "";
     if (sorted.order !== order) sorted = { order, rows: sort(rows, order) };
     const found = sorted.rows.filter(matcher(query));
-    const page = Math.max(1, Math.min(parseInt(query.page) || 1, Math.ceil(found.length / PAGE)));
+    page = Math.max(1, Math.min(parseInt(query.page) || 1, Math.ceil(found.length / PAGE)));
     const shown = found.slice((page - 1) * PAGE, page * PAGE);
     const many = rows.some((row) => row.rollout_index > 0);
-    const lines = shown.map((row) => line(runId, row, many));
-    fill(
-      body,
-      found.length ? h("table", h("thead", heads(order, set)), h("tbody", lines)) : empty("No rollout matches."),
-    );
-    const turn = (label, to, can) =>
-      h("button", { onclick: () => set({ page: to }), disabled: can ? null : "" }, label);
+    const columns = rows.some((row) => row.cost != null) ? COLUMNS : COLUMNS.slice(0, -1);
+    const lines = h("tbody", shown.map(line.bind(null, runId, columns, many)));
+    redraw(body, found.length ? h("table", h("thead", heads(columns, set)), lines) : empty("No rollout matches."));
+    const turn = (label, by, can) =>
+      h("button", { onclick: () => set({ page: page + by }), disabled: can ? null : "" }, label);
     const span =
       found.length > PAGE ? `${count((page - 1) * PAGE + 1)}–${count((page - 1) * PAGE + shown.length)} of ` : "";
-    fill(
+    redraw(
       pager,
       h(
         "span.muted",
         span + count(found.length),
         found.length < rows.length ? ` matching, of ${count(rows.length)}` : " in all",
       ),
-      found.length < rows.length && h("a", { href: link(["run", runId], { sort: order }) }, "Clear filters"),
+      found.length < rows.length && h("a", { href: link(["run", runId], { sort: order, place: "Rollouts" }) }, "Clear filters"),
       found.length > PAGE &&
-        h("span.turns", turn("Previous", page - 1, page > 1), turn("Next", page + 1, page * PAGE < found.length)),
+        h("span.turns", turn("Previous", -1, page > 1), turn("Next", 1, page * PAGE < found.length)),
     );
   }
 
-  function queryChanged() {
-    offerChoices();
-    draw();
-    if (element.getBoundingClientRect().top < 0 || element.getBoundingClientRect().top > innerHeight - 200) {
-      element.scrollIntoView({ behavior: "smooth" });
-    }
-  }
+  const rowOf = (logId) => (byLogId ??= new Map(rows.map((row) => [row.log_id, row]))).get(logId);
+  return { element, update, rowOf };
+}
 
-  return { element, update, queryChanged };
+/** The values that a filter can take, each with its label. A cause is chosen in the card of errors, so only that one is. */
+function choices(rows, key) {
+  const labels = new Map();
+  if (key === "cause") {
+    const example = here().query.cause && rows.find((row) => row.cause === here().query.cause);
+    return example ? labels.set(example.cause, example.error?.slice(0, 100) ?? example.cause) : labels;
+  }
+  const add = (value) => value == null || labels.has(value) || labels.set(value, key === "repo" ? value : words(value));
+  for (const row of rows) Array.isArray(row[key]) ? row[key].forEach(add) : add(row[key]);
+  return labels;
 }
 
 function toRow(columns, list) {
@@ -128,7 +135,7 @@ function matcher(query) {
       [row.instance_id, row.repo, row.outcome, row.why, row.error, row.flags].join("\n"),
     ).toLowerCase());
   return (row) =>
-    keys.every((key) => (key === "flags" ? row.flags.includes(query.flags) : row[key] === query[key])) &&
+    keys.every((key) => (Array.isArray(row[key]) ? row[key].includes(query[key]) : row[key] === query[key])) &&
     (!query.retried || (row.attempts > 1 && row.outcome !== "error")) &&
     terms.every((term) => text(row).includes(term));
 }
@@ -141,17 +148,18 @@ function sort(rows, order) {
   return rows.toSorted((a, b) => sign * (rank ? rank(a) - rank(b) : byName(a[key], b[key])));
 }
 
-function heads(order, set) {
+function heads(columns, set) {
+  const order = () => here().query.sort;
   const head = ([key, label, numeric]) => {
     const [first, second] = numeric ? [`-${key}`, key] : [key, `-${key}`];
-    const direction = order === key ? "ascending" : order === `-${key}` ? "descending" : null;
-    const button = h("button", { onclick: () => set({ sort: order === first ? second : first }) }, label);
+    const direction = order() === key ? "ascending" : order() === `-${key}` ? "descending" : null;
+    const button = h("button", { onclick: () => set({ sort: order() === first ? second : first }) }, label);
     return h(numeric ? "th.number" : "th", { "aria-sort": direction }, button);
   };
-  return h("tr", COLUMNS.map(head));
+  return h("tr", columns.map(head));
 }
 
-function line(runId, row, many) {
+function line(runId, columns, many, row) {
   const ended = !["running", "pending"].includes(row.outcome);
   const name = h("a.strong", { href: link(["run", runId, row.log_id]) }, row.instance_id);
   return h(
@@ -159,6 +167,6 @@ function line(runId, row, many) {
     h("td", name, many && h("span.muted", ` #${row.rollout_index}`)),
     h("td", badge(row.outcome)),
     h("td", h("span.muted", { title: row.error }, words(row.why)), flags(row.flags)),
-    COLUMNS.slice(3).map(([key, , format]) => h("td.number", ended ? format(row[key]) : "")),
+    columns.slice(3).map(([key, , format]) => h("td.number", ended ? format(row[key]) : "")),
   );
 }

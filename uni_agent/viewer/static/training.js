@@ -1,27 +1,24 @@
 // A training run: curves over its steps, and a table whose lines lead to each step's own page.
-import { card, empty, h, inSteps, notice, table } from "./dom.js";
-import { badge, compact, count, date, percent, several, words } from "./format.js";
-import { link } from "./links.js";
+import { card, empty, h, notice, table } from "./dom.js";
+import { badge, count, date, fixed, percent, several, words } from "./format.js";
+import { link, unfolding } from "./links.js";
 
-const decimal = (value) => (value == null ? "–" : value.toFixed(3));
-const mean = (lengths) => (lengths.mean == null ? "–" : compact(lengths.mean));
+const decimal = (value) => fixed(value, 3);
 const CURVES = [
   ["Reward", (step) => step.reward, decimal],
+  ["Resolved", (step) => step.resolve_rate_graded, percent],
   ["Errors", (step) => step.counts.error / step.rollouts, percent],
   ["No variance", (step) => step.no_variance, percent],
-  ["Length in tokens", (step) => step.trajectory_tokens.mean, compact],
+  ["Turns", (step) => step.turns.mean, (value) => fixed(value, 1)],
+  ["Length in tokens", (step) => step.trajectory_tokens.mean, count],
 ];
 const PARTITIONS = { train: ["training", "model"], val: ["validation", "resolved"] }; // each one's name and tone
 const HEADS = ["Step", ">Rollouts", ">Reward", ">No variance", ">Turns", ">Sampled", ">Length", "Stop reasons", "Errors"];
 
-/** `view.shown` is how many lines the table has been opened to, and outlasts an update. */
-export function training(run, view) {
+export function training(run) {
   const steps = run.by_step;
   const facts = [`Training of ${run.model}`, several(run.planned, "rollout"), `started ${date(run.started_at)}`];
-  const lines = (some) => {
-    view.shown = Math.max(100, some.length);
-    return table(HEADS, some.map(line.bind(null, run.run_id)));
-  };
+  const lines = (some) => table(HEADS, some.map(line.bind(null, run.run_id)));
   return [
     h("header.title", h("", h("h1", run.run_id, badge(run.state)), h("p.muted", facts.join(" · ")))),
     run.stopped && notice(`The run stopped early: ${run.stopped}`),
@@ -29,7 +26,7 @@ export function training(run, view) {
     h(
       "section.card.flush.steps",
       h("header", h("h2", "Steps"), h("span.muted", "Newest first. Errors are in no mean.")),
-      steps.length ? inSteps(steps.toReversed(), view.shown ?? 100, lines) : empty("No prompt has ended yet."),
+      steps.length ? unfolding("steps", steps.toReversed(), 100, lines) : empty("No prompt has ended yet."),
     ),
   ];
 }
@@ -45,7 +42,9 @@ function line(runId, step) {
     count(step.rollouts),
     decimal(step.reward),
     percent(step.no_variance),
-    ...[step.turns, step.sampled_tokens, step.trajectory_tokens].map(mean),
+    fixed(step.turns.mean, 1),
+    count(step.sampled_tokens.mean),
+    count(step.trajectory_tokens.mean),
     counted(step.stop_reasons, "stop_reason"),
     counted(step.errors, "error_kind"),
   ];
