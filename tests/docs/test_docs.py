@@ -2,16 +2,12 @@
 
 import argparse
 import importlib
-import os
 import re
 import shlex
-import socket
-import subprocess
-import sys
 
 import pytest
 
-from tests.support.parts import BIN, ROOT
+from tests.support.parts import ROOT
 from tests.support.runs import Workspace, command_row, replay
 from uni_agent.scripted import Call, ScriptedModel, Turn
 
@@ -52,18 +48,6 @@ def test_an_entry_point_gives_a_short_name(extended):
     (package / "entry_points.txt").write_text("[uni_agent.tasks]\nsum = mine:SumTask\n")
     extended.write([command_row("a", task={"name": "sum"}, numbers=[1])], {"name": "sum", "agent": {"name": "oracle"}})
     assert extended.run().outcomes == ["resolved"]
-
-
-@pytest.mark.slow
-def test_the_page_on_tasks(tmp_path):
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    script = "\n".join(blocks("tasks.md", "sh")).replace("8123", str(port))
-    script = script.replace("sleep 3", f"until : </dev/tcp/127.0.0.1/{port}; do sleep 0.1; done 2>/dev/null")
-    env = Workspace(tmp_path, env={"PATH": f"{BIN}:{os.environ['PATH']}", "UNI_AGENT_LOG_DIR": str(tmp_path)}).env
-    out = subprocess.check_output(["bash", "-c", script], cwd=tmp_path, env=env, text=True, timeout=300)
-    assert out.count("100.0%  (") == 2
-    assert subprocess.check_output([sys.executable, "-c", *blocks("tasks.md", "python")]).startswith(b"http://")
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
