@@ -10,11 +10,10 @@ from playwright.sync_api import expect
 from tests.reading.journals import put, write_run
 from tests.support.runs import SUBMIT, Workspace, command_row
 from tests.training.kit import group, training_run
-from tests.viewer.kit import MARKUP, chromium, two_real_runs, viewing, write_tokens
+from tests.viewer.kit import MARKUP, two_real_runs, viewing, write_tokens
 from uni_agent.scripted import ScriptedModel, Turn
 
 pytestmark = pytest.mark.slow
-expect.set_options(timeout=90_000)
 
 
 @pytest.fixture(scope="module")
@@ -26,26 +25,6 @@ def logs(tmp_path_factory):
 def url(logs):
     with viewing(logs) as address:
         yield address
-
-
-@pytest.fixture(scope="module")
-def browser():
-    with chromium() as each:
-        yield each
-
-
-@pytest.fixture
-def page(browser):
-    """A test fails if the page throws, breaks its policy, runs MARKUP or asks for anything but the viewer."""
-    page, problems = browser.new_page(), []
-    page.set_default_timeout(90_000)
-    page.on("pageerror", lambda error: problems.append(error))
-    page.on("console", lambda message: re.search("Policy|Trusted", message.text) and problems.append(message.text))
-    page.on("request", lambda request: request.url.startswith("http://127.0.0.1:") or problems.append(request.url))
-    yield page
-    assert page.evaluate("window.broken") is None
-    page.close()
-    assert not problems
 
 
 def rows(page):
@@ -187,7 +166,6 @@ def test_damaged_files_and_wrong_links_are_explained(page, logs, url):
     page.get_by_role("link", name="odd/?#% name").click()
     expect(page.locator(".notice")).to_contain_text("trajectory.json is not whole")
     tab(page, "Patch")
-    expect(page.locator(".notice")).to_contain_text("This is the first 1.0 MiB")
     expect(page.locator(".line.removed .code")).to_have_text(["--- y"])
     for route, said in (
         ("run/damaged/damaged@later.0", "has not started"),

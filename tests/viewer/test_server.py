@@ -72,8 +72,11 @@ def test_files_are_plain_text_under_a_strict_policy(get):
     policy = get("/").headers["Content-Security-Policy"]
     assert "default-src 'none'" in policy
     assert "unsafe" not in policy
-    parts = [get(f"/files/r@a.0/task.log?{query}").text for query in ("first=3", "last=3", "last=99", "first=0")]
-    assert parts == ["<sc", "789", response.text, ""]
+    parts = [
+        get(f"/files/r@a.0/task.log?{query}").text
+        for query in ("first=3", "from=15&first=9", "from=0", "from=99", "first=0")
+    ]
+    assert parts == ["<sc", "789", response.text, "", ""]
 
 
 @pytest.mark.parametrize(

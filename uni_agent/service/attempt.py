@@ -249,8 +249,8 @@ class _Stages:
 
     def _conclude(self, grade: Grade, flags_if_failing: Sequence[str]) -> None:
         self.recorder.save(layout.TEST_OUTPUT, grade.output)
-        if grade.details:
-            self.recorder.save(layout.GRADE, orjson.dumps(grade.details))
+        if details := {**grade.details, **({"timed_out": True} if grade.timed_out else {})}:
+            self.recorder.save(layout.GRADE, orjson.dumps(details))
         self._flag(*grade.flags, *(() if grade.resolved else flags_if_failing))
         self.record.signs = [*(self.record.signs or ()), *failures.signs_in_grade(grade.details)]
         out_of_time = grade.timed_out or self.record.stop_reason == Stop.RUN_TIMEOUT

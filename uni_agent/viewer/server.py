@@ -119,7 +119,7 @@ class _Handler(BaseHTTPRequestHandler):
         self._send(HTTPStatus.OK, "application/json", body)
 
     def _send_file(self, names: list[str], query: dict[str, str]) -> None:
-        """Send the whole file, or as many bytes of it as the query's `first` or `last` says."""
+        """Send the whole file, or as many bytes of it as the query's `first` says, after skipping `from` bytes."""
         try:
             file = open_inside(self.server.logs.log_dir, *names)
         except OSError as error:
@@ -128,10 +128,10 @@ class _Handler(BaseHTTPRequestHandler):
             return
         with file:
             size = os.fstat(file.fileno()).st_size
-            wanted = query.get("first") or query.get("last") or str(size)
-            count = min(size, _number(wanted, "`first` and `last` are numbers of bytes."))
+            start = min(size, _number(query.get("from", "0"), "`from` is a number of bytes."))
+            count = min(size - start, _number(query.get("first", str(size)), "`first` is a number of bytes."))
             self._start(HTTPStatus.OK, TEXT, count)
-            if count and self.connection.sendfile(file, size - count if "last" in query else 0, count) < count:
+            if count and self.connection.sendfile(file, start, count) < count:
                 self.close_connection = True  # the file shrank meanwhile
 
     def _refuse(self, status: HTTPStatus, message: str) -> None:

@@ -1,32 +1,24 @@
-// The steps of trajectory.json. As it grows, steps are added below, so that what the reader has opened stays open.
-import { add, h, longText } from "./dom.js";
+// The steps of trajectory.json.
+import { withoutEscapes } from "./ansi.js";
+import { h, longText } from "./dom.js";
 import { count, duration } from "./format.js";
 
-export async function conversation(folder, kept) {
+export async function conversation(folder) {
   const { steps } = await folder.json("trajectory.json");
-  const list = (kept.list ??= h(".conversation"));
-  const following = list.isConnected && scrollY > 0 && innerHeight + scrollY >= document.body.scrollHeight - 40;
-  const seen = (kept.seen ??= []);
   let number = 0;
-  steps.forEach((step, at) => {
-    number += step.source === "agent";
-    const mark = `${step.timestamp} ${step.observation?.results?.length}`;
-    if (seen[at] === mark) return;
-    seen[at] = mark;
-    const element = step.source === "agent" ? agentStep(step, number) : message(step);
-    if (list.children[at]) list.children[at].replaceWith(element);
-    else add(list, element);
-  });
-  for (seen.length = steps.length; list.children.length > steps.length;) list.lastChild.remove();
-  if (following) scrollTo(0, document.body.scrollHeight);
-  return list;
+  return h(
+    ".conversation",
+    steps.map((step) => (step.source === "agent" ? agentStep(step, ++number) : message(step))),
+  );
 }
+
+const prose = (text, mostLines) => longText(".prose", withoutEscapes(text), mostLines);
 
 const message = (step) =>
   h(
     "article.step.given",
     h("header", h("strong", step.source === "system" ? "System" : "User")),
-    longText(".prose", step.message, 10),
+    prose(step.message, 10),
   );
 
 function agentStep(step, number) {
@@ -45,10 +37,8 @@ function agentStep(step, number) {
   return h(
     "article.step",
     h("header", h("strong", `Step ${number}`), h("span.muted", facts.filter(Boolean).join(" · "))),
-    step.reasoning_content
-      ? h(".reasoning", h("span.label", "Reasoning"), longText(".prose", step.reasoning_content, 8))
-      : null,
-    step.message ? longText(".prose", step.message) : null,
+    step.reasoning_content ? h(".reasoning", h("span.label", "Reasoning"), prose(step.reasoning_content, 8)) : null,
+    step.message ? prose(step.message) : null,
     (step.tool_calls ?? []).map(answered),
     [...results].map((result) => h(".call", output(result))),
   );
@@ -71,4 +61,4 @@ function toolCall(call, result) {
 }
 
 const output = (result) =>
-  result.content ? longText("pre.result", result.content) : h("pre.result.muted", "(no output)");
+  result.content ? longText("pre.result", withoutEscapes(result.content)) : h("pre.result.muted", "(no output)");

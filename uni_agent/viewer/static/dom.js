@@ -70,7 +70,18 @@ export function longText(selector, value, mostLines = 24) {
     .split("\n", mostLines)
     .join("\n");
   if (text.length - start.length < 200) return h(selector, text);
-  const box = h(selector, start);
+  const box = stamped(text, h(selector, start));
   const label = `Show all ${text.length.toLocaleString("en")} characters`;
-  return add(box, h("button.more", { onclick: () => fill(box, text) }, label));
+  return add(box, h("button.more", { onclick: () => unfold(box) }, label));
 }
+
+/** All the text of a `longText`, folded or not. */
+export const wholeText = (box) => box.stamp ?? box.textContent;
+
+export function unfold(box) {
+  box.firstChild.appendData(wholeText(box).slice(box.firstChild.length));
+  box.querySelector("button").remove();
+}
+
+/** A live update leaves this element alone while the stamp is the same, and replaces it when the stamp differs. */
+export const stamped = (stamp, element) => Object.assign(element, { stamp });

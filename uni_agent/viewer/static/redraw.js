@@ -1,6 +1,7 @@
 // Drawing a live page again. Only what has changed is touched, so that selection, focus and scrolling stay.
 //
 // An element that stays keeps its first listeners. They must read what they need when they are called.
+// An element with a state of its own, such as folded text, has a stamp: see `stamped`.
 
 /** Like `fill`, but the nodes that are already there are kept and brought up to date. */
 export function redraw(element, ...children) {
@@ -32,7 +33,11 @@ function identity(node) {
 
 function update(old, fresh) {
   if (!old) return fresh;
-  if (old.isEqualNode(fresh)) return old;
+  if (old.stamp !== fresh.stamp) {
+    old.remove();
+    return fresh;
+  }
+  if (old.stamp !== undefined || (old instanceof Text && old.data === fresh.data)) return old;
   if (old instanceof Text) {
     const [start, end] = sharedEnds(old.data, fresh.data);
     old.replaceData(start, old.length - start - end, fresh.data.slice(start, fresh.length - end));

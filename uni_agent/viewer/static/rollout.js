@@ -1,11 +1,16 @@
 // One rollout: what became of it, and a tab for each thing that it left.
+import { withoutEscapes } from "./ansi.js";
 import { PHASES, stack, timeParts } from "./charts.js";
 import { conversation } from "./conversation.js";
 import { diff } from "./diff.js";
-import { card, empty, fact, fill, h, inSteps, longText, notice, table } from "./dom.js";
+import { empty, fact, fill, h, longText, notice, stamped } from "./dom.js";
 import { Folder, Unreadable } from "./files.js";
-import { badge, count, duration, flags, size, words } from "./format.js";
+import { Finder } from "./find.js";
+import { redrawAndFollow } from "./follow.js";
+import { badge, count, dollars, duration, flags, words } from "./format.js";
 import { changed, here, link, rolloutLinks } from "./links.js";
+import { logs, tests, timeoutReason } from "./outputs.js";
+import { redraw } from "./redraw.js";
 import { tokens } from "./tokens.js";
 
 // A tab is there when one of the files that it reads is. `show` gives its content.
@@ -17,66 +22,79 @@ const TABS = {
   log: { label: "Log and files", reads: ["task.log", "framework.log", "record.json"], show: logs },
 };
 
+const RETRY_PAUSE = 2000;
+
 export function rolloutPage(runId, logId) {
   const [top, tabs, content] = [h(".page"), h("nav.tabs"), h(".page")];
-  let data, shownStamp;
+  const finder = new Finder(content);
+  let data, retry, tabInUse;
   let turn = 0;
-  let kept = {}; // what a tab wants to have again when its files have grown
+  let shown = {}; // the tab in `content`: {name, place, stamp, good, starts}
+  // Without a tab in the address the first one is shown, but a new file must not take away a tab that is being read.
+  for (const event of ["pointerdown", "wheel"])
+    content.addEventListener(event, () => (tabInUse = shown.name), { passive: true });
 
   async function draw() {
     if (!data) return;
     const mine = ++turn;
+    clearTimeout(retry);
     const earlier = data.attempts.find(([number]) => number === here().query.attempt);
     const folder = earlier ? new Folder([logId, "attempts", earlier[0]], earlier[1]) : new Folder([logId], data.files);
     const present = Object.keys(TABS).filter((name) => TABS[name].reads.some(folder.has));
-    const name = present.includes(here().query.tab) ? here().query.tab : present[0];
+    const name = [here().query.tab, tabInUse].find((each) => present.includes(each)) ?? present[0];
     const record = earlier
       ? await folder.json("record.json").catch(() => null)
       : data.state !== "running" && data.record;
     if (mine !== turn) return;
-    fill(
+    redraw(
       top,
       title(runId, data, earlier?.[0], record),
       record?.attempts > 0 && summary(record),
       earlier && earlierNote(earlier[0], record),
     );
     const tab = (each) => h("a", { href: changed({ tab: each }), "aria-current": each === name }, TABS[each].label);
-    fill(tabs, present.map(tab), attempts(data, earlier?.[0]));
-    if (!name) {
-      shownStamp = null;
-      return fill(
-        content,
-        h(".card", empty(data.state === "pending" ? "This rollout has not started." : "There are no files yet.")),
-      );
-    }
-    const stamp = name + folder.stamp(TABS[name].reads);
-    if (stamp === shownStamp) return;
-    const place = JSON.stringify([name, folder.parts]);
-    if (kept.place !== place) kept = { place };
-    const shown = await TABS[name].show(folder, kept).catch((error) => {
-      if (error instanceof Unreadable && data.state === "running" && kept.shown) return kept.shown;
-      return notice(error instanceof Unreadable ? error.message : `The files are not as expected (${error}).`);
-    });
+    redraw(tabs, present.map(tab), attempts(data, earlier?.[0]));
+    await drawTab(name, folder, record, () => mine === turn);
     if (mine !== turn) return;
-    shownStamp = stamp;
-    kept.shown = shown;
-    if (content.firstChild !== shown) fill(content, shown);
+    finder.refresh(name === "conversation" && shown.good);
+    if (folder.failed) retry = setTimeout(() => content.isConnected && draw(), RETRY_PAUSE);
   }
 
-  function update(fresh) {
-    data = fresh;
-    draw();
+  async function drawTab(name, folder, record, isLatest) {
+    const place = JSON.stringify([name, folder.parts]);
+    const stamp = JSON.stringify([place, data.state, name && folder.stamp(TABS[name].reads)]);
+    if (stamp === shown.stamp) return;
+    const next = place === shown.place ? { ...shown } : { name, place, starts: {} };
+    let body;
+    try {
+      body = name ? await TABS[name].show(folder, { starts: next.starts, record }) : nothingYet(data.state);
+      next.good = true;
+    } catch (error) {
+      next.good &&= error instanceof Unreadable && (folder.failed || data.state === "running"); // then it stays
+      const message = error instanceof Unreadable ? error.message : `The files are not as expected (${error}).`;
+      body = !next.good && notice(message);
+    }
+    if (!isLatest()) return;
+    if (place !== shown.place) fill(content);
+    if (body) redrawAndFollow(content, body);
+    shown = { ...next, stamp: folder.failed ? null : stamp };
   }
 
   const crumbs = [[runId, link(["run", runId])], [logId.replace(`${runId}@`, "")]];
   return {
-    element: h(".page", top, tabs, content),
+    element: h(".page", top, h(".tab-bar", tabs, finder.element), content),
     crumbs,
     api: ["rollout", runId, logId],
-    update,
+    update(fresh) {
+      data = fresh;
+      draw();
+    },
     queryChanged: draw,
   };
 }
+
+const nothingYet = (state) =>
+  h(".card", empty(state === "pending" ? "This rollout has not started." : "There are no files yet."));
 
 function title(runId, data, earlier, record) {
   const { instance_id, repo, rollout_index, log_id } = data.record;
@@ -100,7 +118,9 @@ function summary(record) {
     h("span", { "data-tone": part.tone }, h("span.name", words(part.tone)), h("span.muted", part.text));
   return h(
     "section.card.summary",
-    record.error && h(".fault", h("strong", words(record.error_kind)), longText("pre.bare", record.error, 12)),
+    record.error &&
+      h(".fault", h("strong", words(record.error_kind)), longText("pre.bare", withoutEscapes(record.error), 12)),
+    timeoutReason(record) && notice(timeoutReason(record)),
     h(
       ".facts",
       fact("Reward", record.reward ?? "none"),
@@ -109,6 +129,8 @@ function summary(record) {
       fact("Prompt tokens", count(record.prompt_tokens)),
       fact("Completion tokens", count(record.completion_tokens)),
       fact("Attempts", record.attempts),
+      record.usage?.cost != null &&
+        fact(record.attempts > 1 ? "Cost of all attempts" : "Cost", dollars(record.usage.cost)),
       fact("Time", duration(record.seconds.total)),
     ),
     stack(parts),
@@ -134,50 +156,7 @@ function attempts(data, current = "") {
 }
 
 async function patch(folder) {
-  const [text, note] = await folder.text("patch.diff", "first");
-  return [note, text ? diff(text) : h(".card", empty("The patch is empty: the agent changed nothing."))];
-}
-
-async function tests(folder) {
-  const { failed_tests: failed, ...details } = (await folder.json("grade.json")) ?? {};
-  const names = (some) =>
-    h(
-      "ul.failed",
-      some.map((name) => h("li", String(name))),
-    );
-  const rows = Object.entries(details).filter(([, value]) => value != null && lines(value) !== "");
-  const settings = rows.map(([name, value]) => [h("code", name), longText("pre.bare", lines(value), 5)]);
-  return [
-    Array.isArray(failed) &&
-      card("Failed tests", count(failed.length), failed.length ? inSteps(failed, 30, names) : empty("None.")),
-    rows.length > 0 && card("Grade", "", table(["Detail", "Value"], settings)),
-    folder.has("test_output.txt") && (await textCard(folder, "test_output.txt", "Test output")),
-  ];
-}
-
-/** A list or a mapping takes a line for each entry. */
-function lines(value) {
-  const text = (each) => (typeof each === "string" ? each : JSON.stringify(each));
-  if (typeof value !== "object") return text(value);
-  return Object.entries(value)
-    .map(([key, each]) => (Array.isArray(value) ? "" : `${key}: `) + text(each))
-    .join("\n");
-}
-
-async function logs(folder) {
-  const texts = ["task.log", "framework.log"].filter(folder.has).map((name) => textCard(folder, name, name));
-  const rows = Object.entries(folder.files).map(([name, file]) => [folder.rawLink(name), size(file.size)]);
-  return [await Promise.all(texts), card("Files", "", table(["Name", ">Size"], rows))];
-}
-
-/** It opens at its end, where a log says what went wrong. */
-async function textCard(folder, name, heading) {
-  const [text, note] = await folder.text(name, "last");
-  const plain = text.replace(/\x1b\[[0-9;]*m/g, "");
-  return card(
-    heading,
-    folder.rawLink(name, "Open as text"),
-    note,
-    text ? h(".from-end", h("pre.output", plain)) : empty("Empty."),
-  );
+  const text = await folder.text("patch.diff");
+  if (!text) return h(".card", empty("The patch is empty: the agent changed nothing."));
+  return stamped(folder.stamp(["patch.diff"]), h(".page", diff(text)));
 }

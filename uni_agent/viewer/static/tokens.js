@@ -1,9 +1,10 @@
 // The tokens of a gateway run, coloured by mask and logprob. Only the stretches near the window are drawn token by token.
-import { card, empty, fact, fill, h } from "./dom.js";
+import { card, empty, fact, fill, h, stamped } from "./dom.js";
 import { count, percent } from "./format.js";
-import { changed, here } from "./links.js";
+import { here, setQuery } from "./links.js";
 
 const STRETCH = 500;
+const DRAWN_AROUND = 3; // stretches on each side of a token that is jumped to
 const MAP_BINS = 160;
 const LEVELS = [
   [0.9, "over 90%"],
@@ -26,10 +27,10 @@ export async function tokens(folder) {
   ]);
   const all = file?.trajectories ?? [];
   if (!all.length) return h(".card", empty("No tokens were sampled."));
-  const box = h(".page");
+  const box = stamped(folder.stamp(["tokens.json"]) + Boolean(names), h(".page"));
   const show = (index) => {
     const onclick = (at) => () => {
-      history.replaceState(null, "", changed({ trajectory: at + 1 }));
+      setQuery({ trajectory: at + 1 });
       show(at);
     };
     const label = (at) => `Trajectory ${at + 1}${at === all.length - 1 ? " (main)" : ""}`;
@@ -58,20 +59,16 @@ function trajectory(
     return h(`span.token.${tone}`, { "data-at": at }, label(ids[at]).replaceAll("\n", "↵\n"));
   }
 
-  const stream = tokenStream(ids, label, token);
-  const readout = h(".readout", "Point at a token for its id and logprob.");
-  stream.addEventListener("mouseover", ({ target }) => {
-    if (!target.dataset.at) return;
-    const at = Number(target.dataset.at);
+  function describe(at) {
     const origin = at < prompt.length ? "prompt" : `response[${at - prompt.length}] · mask ${mask[at - prompt.length]}`;
     const chance = logprob(at) != null && `logprob ${logprob(at).toFixed(4)} (${percent(Math.exp(logprob(at)))})`;
-    fill(
-      readout,
-      [texts[ids[at]] != null && JSON.stringify(texts[ids[at]]), `id ${ids[at]}`, origin, chance]
-        .filter(Boolean)
-        .join(" · "),
-    );
-  });
+    const text = texts[ids[at]] != null && JSON.stringify(texts[ids[at]]);
+    fill(readout, [`token ${count(at)}`, text, `id ${ids[at]}`, origin, chance].filter(Boolean).join(" · "));
+  }
+
+  const { stream, goTo } = tokenStream(ids, label, token);
+  const readout = h(".readout", "Point at a token for its id and logprob.");
+  stream.addEventListener("mouseover", ({ target }) => target.dataset.at && describe(Number(target.dataset.at)));
 
   const sampled = logprobs.filter((_, at) => mask[at]);
   const facts = h(
@@ -89,24 +86,26 @@ function trajectory(
     h("span.muted", "sampled, with a probability of"),
     LEVELS.map(([, text], at) => h(`span.token.p${at}`, text)),
   );
-  const jump = (at) => stream.scrollTo(0, [...stream.children].find((each) => each.end > at).offsetTop);
+  const jump = (at) => {
+    goTo(at);
+    describe(at);
+  };
   const aside = Object.keys(texts).length ? "" : "shown as ids: the run has no token_texts.json";
   return card("Tokens", aside, facts, map(ids.length, logprob, jump), key, readout, stream);
 }
 
 function tokenStream(ids, label, token) {
   const stream = h(".tokens");
+  const draw = (stretch) => {
+    if (stretch.firstElementChild) return;
+    observer.unobserve(stretch);
+    fill(
+      stretch,
+      Array.from({ length: stretch.end - stretch.start }, (_, at) => token(stretch.start + at)),
+    );
+  };
   const observer = new IntersectionObserver(
-    (entries) => {
-      for (const { target, isIntersecting } of entries) {
-        if (!isIntersecting) continue;
-        observer.unobserve(target);
-        fill(
-          target,
-          Array.from({ length: target.end - target.start }, (_, at) => token(target.start + at)),
-        );
-      }
-    },
+    (entries) => entries.forEach(({ target, isIntersecting }) => isIntersecting && draw(target)),
     { root: stream, rootMargin: "300px" },
   );
   for (let start = 0, end; start < ids.length; start = end) {
@@ -118,7 +117,20 @@ function tokenStream(ids, label, token) {
     stream.append(stretch);
     observer.observe(stretch);
   }
-  return stream;
+  return { stream, goTo: (at) => goToToken(stream, at, draw) };
+}
+
+/** Mark a token and scroll to it. The stretches around it get their real height first, or they would push it away. */
+function goToToken(stream, at, draw) {
+  const stretches = [...stream.children];
+  const index = stretches.findIndex((each) => each.end > at);
+  stretches.forEach((each, other) => {
+    if (each.classList.toggle("near", Math.abs(other - index) <= DRAWN_AROUND)) draw(each);
+  });
+  const chosen = stretches[index].children[at - stretches[index].start];
+  stream.querySelector("[aria-current]")?.removeAttribute("aria-current");
+  chosen.setAttribute("aria-current", true);
+  stream.scrollBy(0, chosen.getBoundingClientRect().top - stream.getBoundingClientRect().top - 6);
 }
 
 /** The whole trajectory in one strip. The taller a bar, the less likely its sampled tokens were. */
