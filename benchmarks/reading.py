@@ -4,23 +4,47 @@ python -m benchmarks.reading
 """
 
 import contextlib
+import json
 import os
 import random
 import subprocess
 import tempfile
+import time
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 from tests.reading.journals import put, write_run
 from tests.support.parts import UNI_AGENT
 from tests.viewer.kit import chromium, viewing, write_tokens
+from uni_agent.results import layout
+from uni_agent.viewer.logs import Logs
+from uni_agent.viewer.search import search
 
 
 def write_runs(logs):
     rng = random.Random(0)
-    for name, rows, n in (("a", 5000, 8), ("b", 5000, 8), ("rows", 10_000, 1), ("tokens", 1, 1)):
-        write_run(logs, name, {f"repo{at % 12}__task-{at}": rng.choices("RW", k=n) for at in range(rows)})
+    for name, rows, n in (("a", 5000, 8), ("b", 5000, 8), ("tokens", 1, 1)):
+        tasks = {f"repo{at % 12}__task-{at}": rng.choices("RW", k=n) for at in range(rows)}
+        write_run(logs, name, tasks, fields=lambda *_: {"signs": ["target_tests_fail"]})
     write_tokens(put(logs, "tokens", "repo0__task-0", "task.log", b"").parent, 100_000)
+    # Each rollout of `a` has 100 kB of conversation. The files are links to one, to spare the disk.
+    steps = [{"source": "agent", "message": rng.randbytes(1000).hex()} for _ in range(50)]
+    (logs / layout.TRAJECTORY).write_text(json.dumps({"steps": steps}))
+    for log_id in Logs(logs).log_ids("a"):
+        (logs / log_id).mkdir()
+        os.link(logs / layout.TRAJECTORY, logs / log_id / layout.TRAJECTORY)
+
+
+def server(log_dir):
+    logs = Logs(log_dir)
+    for label in ("the server's first answer for 40,000 rollouts", "a later answer"):
+        began = time.process_time()
+        logs.run("a")
+        print(f"{label}: {time.process_time() - began:.2f} s of CPU")
+    began, searched = time.process_time(), 0
+    while searched < 40_000:
+        searched = search(log_dir, logs.log_ids("a"), "in no conversation", searched)["searched"]
+    print(f"searching all their conversations: {time.process_time() - began:.1f} s of CPU")
 
 
 def command(label, *words):
@@ -49,15 +73,16 @@ def main(logs):
     with viewing(logs) as url, chromium() as browser:
         page = browser.new_page()
         page.goto(url)
-        with measured("opening a run of 10,000 rollouts", page):
-            page.goto(f"{url}#/run/rows")
+        with measured("opening a run of 40,000 rollouts", page):
+            page.goto(f"{url}#/run/a")
             page.wait_for_selector(".rollouts tbody tr")
         with measured("searching them", page):
-            page.fill("input[type=search]", "task-12 wrong")
+            page.fill(".rollouts input", "task-12 wrong")
             page.wait_for_selector(".pager a")
         with measured("opening 100,000 tokens", page):
             page.goto(f"{url}#/run/tokens/tokens@repo0__task-0.0?tab=tokens")
             page.wait_for_selector(".tokens .token")
+    server(logs)
 
 
 if __name__ == "__main__":

@@ -66,7 +66,9 @@ def groups(log_dir: Path | None, verdicts: Sequence[Record]) -> list[dict[str, A
 def groups_of(log_dir: Path | None, record: Record) -> set[str]:
     if not record.has_verdict or record.outcome is Outcome.RESOLVED:
         return set()
-    found = set(_signs_of_older_record(log_dir, record) if record.signs is None else record.signs)
+    if record.signs is None and log_dir:
+        record.signs = _signs_of_older_record(log_dir, record)  # kept, because the viewer asks at each update
+    found = set(record.signs or ())
     if "empty_patch" in record.flags:
         found = found - {"target_tests_fail", "other_tests_broken"} | {"no_patch"}
     if record.stop_reason in LIMITS or record.outcome is Outcome.TIMEOUT or LIMIT_FLAGS.intersection(record.flags):
@@ -76,10 +78,8 @@ def groups_of(log_dir: Path | None, record: Record) -> set[str]:
     return found & GROUPS.keys() or {"other"}
 
 
-def _signs_of_older_record(log_dir: Path | None, record: Record) -> list[str]:
+def _signs_of_older_record(log_dir: Path, record: Record) -> list[str]:
     """The first release stored no signs, but its grade.json has the tests."""
-    if not log_dir:
-        return []
     try:
         with open_inside(log_dir, record.log_id, layout.GRADE) as file:
             return signs_in_grade(orjson.loads(file.read()))
