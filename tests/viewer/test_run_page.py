@@ -195,6 +195,16 @@ def test_search_across_conversations(page, logs, url):
     expect(found.locator("mark")).to_be_in_viewport()
 
 
+def test_terminal_escapes_are_left_out_of_causes_and_of_the_search(page, logs, url):
+    raw = "\x1b[31mFAILED\x1b[0m test_it \x1b[1mtwice\x1b[0m"
+    write_run(logs, "colour", {"t": "E"}, fields=lambda *_: {"error": raw})
+    step = {"source": "agent", "observation": {"results": [{"content": raw}]}}
+    put(logs, "colour", "t", layout.TRAJECTORY, json.dumps({"steps": [step]}).encode())
+    page.goto(f"{url}#/run/colour?find=failed+test_it")
+    expect(page.locator(".cause pre")).to_have_text("FAILED test_it twice")
+    expect(page.locator(".excerpt")).to_have_text("FAILED test_it twice")
+
+
 def test_cost_failure_groups_and_time(page, logs, url):
     usage = {"prompt_tokens": 1000, "cached_tokens": 400, "completion_tokens": 50, "cost": 0.75}
     flags = {"empty": ["empty_patch"]}

@@ -19,6 +19,8 @@ MATCHES_PER_REQUEST = 50
 LONGEST_TEXT = 1000
 LARGEST_FILE = 128 << 20
 CONTEXT = 80  # characters shown on each side of a match
+# Terminal escape sequences. static/ansi.js removes the same ones, so both searches see the text that a page shows.
+ESCAPES = re.compile(r"\x1b(?:\[[0-?]*[ -/]*[@-~]|[\]PX^_][^\x07\x1b\n]*(?:\x07|\x1b\\)|[ -/]*[0-~])?")
 
 
 def search(log_dir: Path, log_ids: Sequence[str], text: str, start: int) -> dict[str, Any]:
@@ -50,8 +52,9 @@ def _read(log_dir: Path, log_id: str) -> str:
 
 def _match(trajectory: str, text: str) -> dict[str, Any] | None:
     """How often the text occurs, and its first occurrence with what surrounds it."""
-    if orjson.dumps(text).decode()[1:-1].casefold() not in trajectory.casefold():
-        return None  # most files need not be parsed
+    folded = trajectory.casefold()
+    if orjson.dumps(text).decode()[1:-1].casefold() not in folded and r"\u001b" not in folded:
+        return None  # most files need not be parsed, but an escape sequence may stand in the middle of a match
     pattern = re.compile(re.escape(text), re.IGNORECASE)
     found = (match for step in orjson.loads(trajectory)["steps"] for match in _matches_in(step, pattern))
     if not (first := next(found, None)):
@@ -65,7 +68,7 @@ def _matches_in(step: dict[str, Any], pattern: re.Pattern[str]) -> Iterator[re.M
     calls = [[call.get("function_name"), call.get("arguments")] for call in step.get("tool_calls") or ()]
     results = [result.get("content") for result in (step.get("observation") or {}).get("results") or ()]
     for text in _strings([step.get("reasoning_content"), step.get("message"), calls, results]):
-        yield from pattern.finditer(text)
+        yield from pattern.finditer(ESCAPES.sub("", text))
 
 
 def _strings(value: Any) -> Iterator[str]:

@@ -1,4 +1,5 @@
 // A run: its score, its charts, its errors and its rollouts.
+import { withoutEscapes } from "./ansi.js";
 import { PHASES, bars, breakdown, meter, outcomeParts, range, stack, timeParts } from "./charts.js";
 import { card, fact, fill, h, inSteps, longText, notice, table } from "./dom.js";
 import { badge, compact, count, date, dollars, duration, percent, several, words } from "./format.js";
@@ -106,7 +107,11 @@ function time({ seconds }) {
 
 function errors(run, filtered) {
   const cause = ({ cause: id, count: times, message }) =>
-    h(".cause", h("a.number", { href: filtered({ cause: id }) }, several(times, "rollout")), h("pre", message));
+    h(
+      ".cause",
+      h("a.number", { href: filtered({ cause: id }) }, several(times, "rollout")),
+      h("pre", withoutEscapes(message)),
+    );
   const group = ({ kind, count: times, mend, causes }) =>
     h(
       ".error-group",
