@@ -12,7 +12,7 @@ from tests.support.parts import LOOPBACK_ONLY
 ROWS = (
     ("One step, over one `bash -c` start", "step_ratio", "step_seconds", 1),
     ("Launch to first request, over a bare Python", "launch_ratio", "launch_seconds", 10),
-    ("512 rollouts at once, over 10 s", "crowd_ratio", "crowd_seconds", 2),
+    ("512 rollouts at once, over 10 s", "crowd_ratio", "crowd_seconds", 1.25),
     ("  peak memory of the runner, MB", "crowd_megabytes", None, 400),
     ("A gateway turn, over the engine alone", "turn_ratio", None, 1.5),
     ("  if the engine does not echo the prompt", "no_echo_turn_ratio", None, 1.5),
