@@ -9,7 +9,7 @@ import pytest
 
 from tests.after_a_run.kit import of_run, uni_agent
 from tests.support.runs import SUBMIT, Workspace, command_row, replay, wait_for
-from uni_agent.scripted import ScriptedModel, chat
+from uni_agent.scripted import Call, ScriptedModel, Turn, chat
 from uni_agent.usage import Prices, Usage
 
 SOLVE = replay("touch done", "true", SUBMIT)
@@ -35,6 +35,13 @@ def test_a_cost_cap_stops_the_run_and_counts_earlier_launches(tmp_path):
     assert done.result["usage"]["cost"] == 4 * one + cut_off and total in done.out
     assert total in uni_agent(space, "report", *of_run(space))
     assert uni_agent(space, "compare", space.result, space.result).count(total) == 2
+
+
+def test_no_request_follows_the_cap_when_a_tool_answers_at_once(tmp_path):
+    asked, turn = [], Turn(calls=[Call(name="no_such_tool", arguments={})])
+    with ScriptedModel(lambda request: asked.append(request) or turn) as model:
+        run = Workspace(tmp_path).run("--price-input", 0, "--price-output", 1e6, "--max-cost", 1, model=model)
+    assert (run.outcomes, len(asked)) == (["pending"], 1)
 
 
 def test_a_cap_is_not_ignored_when_no_cost_is_known(tmp_path):

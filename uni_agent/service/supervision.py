@@ -105,6 +105,10 @@ class AttemptSupervisor(Supervisor):
 
     @contextlib.asynccontextmanager
     async def request(self, clock: Clock) -> AsyncIterator[None]:
+        # A reply can stop the run, as at --max-cost. If the tools then answer without a wait, the cancellation has not
+        # been raised yet, and one more request would be sent and paid for.
+        if (task := asyncio.current_task()) and task.cancelling():
+            await asyncio.sleep(0)
         if self._pause.is_on:
             with clock.paused():
                 await self._pause.wait()
