@@ -37,7 +37,8 @@ def test_a_sandbox_that_fails_and_an_unclear_row_are_named(space):
 
 def test_on_a_terminal_it_is_interactive(space):
     ours, theirs = pty.openpty()
-    process = subprocess.Popen([*UNI_AGENT, *map(str, space.shell), "a"], env=space.env, stdin=theirs, stdout=theirs)
+    command = ["env", "--default-signal=INT", *UNI_AGENT, *map(str, space.shell), "a"]  # a background job ignores it
+    process = subprocess.Popen(command, env=space.env, stdin=theirs, stdout=theirs)
 
     def expect(text):
         seen = b""

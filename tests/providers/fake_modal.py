@@ -188,7 +188,7 @@ class Process:
 
 class Sandbox:
     def __init__(self, name, volumes=None):
-        self.name, self.volumes = name, volumes or {}
+        self.name, self.volumes, self.streams = name, volumes or {}, []
         self.link = SocketTransport(os.environ["DOCKER_HOST"].removeprefix("unix://"), name)
 
     @like(REAL.Sandbox, "create")
@@ -238,7 +238,8 @@ class Sandbox:
         try:
             folder = workdir or (await self.link.inspect())["Config"]["WorkingDir"]
             script = f"cd {json.dumps(folder)} && {words} 2>/dev/null; echo uni-agent-ended >&2"
-            return Process(await self.link.execute(["bash", "-c", script, "exec", *args]))
+            self.streams.append(stream := await self.link.execute(["bash", "-c", script, "exec", *args]))
+            return Process(stream)
         except Fault:
             raise exception.NotFoundError("Sandbox has already finished") from None
 
@@ -258,7 +259,9 @@ class Sandbox:
 
     @like(REAL.Sandbox, "terminate")
     async def terminate(self):
-        for _ in range(3):  # on a busy machine, podman may give up before the container has died
+        for stream in self.streams:  # podman cannot end a process whose output nobody reads
+            await stream.close()
+        for _ in range(3):  # on a busy machine, it may give up before the container has died
             if (removed := await DOCKER.run("rm", "-f", self.name)).ok:
                 return
         raise exception.InternalError(removed.stderr)

@@ -88,8 +88,9 @@ class Shell:
 
     async def close(self) -> None:
         """Stop a command that is still running. Background jobs go on until the sandbox stops."""
-        if self._opening:
-            self._opening.cancel()
+        if self._opening:  # a shell that is left half started would look like a process of the agent's
+            if (task := asyncio.current_task()) and task.cancelling():
+                self._opening.cancel()
             await asyncio.gather(self._opening, return_exceptions=True)
         if self._busy and self._channel:
             with contextlib.suppress(Fault, Wrecked):
