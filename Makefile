@@ -17,7 +17,7 @@ test: lint
 
 test-fast:
 	@scripts/setup dev
-	$(BIN)/pytest -n 2 -m "not slow"
+	$(BIN)/pytest -n 3 -m "not slow"
 
 lint:
 	@scripts/setup dev

@@ -12,6 +12,8 @@ from tests.support.runs import SUBMIT, Workspace, command_row, replay, wait_for
 from uni_agent.scripted import Call, ScriptedModel, Turn, chat
 from uni_agent.usage import Prices, Usage
 
+pytestmark = pytest.mark.slow
+
 SOLVE = replay("touch done", "true", SUBMIT)
 
 

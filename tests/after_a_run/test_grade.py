@@ -12,6 +12,8 @@ from tests.swe_bench.kit import GOLD, preprocess, small_row
 from uni_agent import BadInput
 from uni_agent.batch.predictions import Predictions
 
+pytestmark = pytest.mark.slow
+
 IMAGE = "swebench/sweb.eval.x86_64.small"
 GRADE = (*UNI_AGENT, "grade")
 PLAIN = "--- a/calc.sh\n+++ b/calc.sh\n@@ -1,2 +1,2 @@\n-answer=41\n+answer=42\n # no such line\n"  # it needs fuzz

@@ -14,6 +14,8 @@ from tests.support.runs import SUBMIT, Workspace, command_row, replay
 from uni_agent.results.failures import LoopWatch
 from uni_agent.scripted import ScriptedModel
 
+pytestmark = pytest.mark.slow
+
 RELEASED = ROOT / "tests/release/68cf35f/logs"
 ROWS = [
     command_row("always"),

@@ -10,6 +10,8 @@ from tests.after_a_run.kit import uni_agent
 from tests.support.parts import UNI_AGENT
 from tests.support.runs import Workspace, command_row
 
+pytestmark = pytest.mark.slow
+
 PATCH = "--- a/note\n+++ b/note\n@@ -1 +1 @@\n-before\n+after\n"
 
 

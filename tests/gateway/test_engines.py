@@ -10,6 +10,8 @@ from tests.support.engine import Reply, ScriptedEngine, assert_exact
 from uni_agent.gateway import Admin, Engine, Gateway, Output, SessionOptions, Settings
 from uni_agent.gateway.engines import sglang
 
+pytestmark = pytest.mark.slow
+
 both = pytest.mark.parametrize("engine", ["vllm", "sglang"])
 
 
@@ -194,7 +196,6 @@ async def test_an_engine_that_does_not_stream_carries_versions_and_experts():
     assert trajectory["routed_experts"] == [[t % 8] for t in trajectory["prompt_ids"] + trajectory["response_ids"]]
 
 
-@pytest.mark.slow
 async def test_one_forward_pass_reproduces_the_cpu_engines_logprobs(caplog):
     import openai
     import torch

@@ -14,6 +14,8 @@ from uni_agent.cli.main import main
 from uni_agent.errors import BadInput
 from uni_agent.results.default_folder import check_not_left_behind, default_log_dir
 
+pytestmark = pytest.mark.slow
+
 ALICE, BOB = 61001, 61002
 as_root = pytest.mark.skipif(os.geteuid() != 0, reason="only root can act as two other users")
 

@@ -14,6 +14,8 @@ from uni_agent.agents import Agent, Stop
 from uni_agent.results.conversation import Conversation, ConversationLog, read_answer, read_conversation
 from uni_agent.scripted import Call, ScriptedModel, Turn
 
+pytestmark = pytest.mark.slow
+
 FINISH = {"name": "command", "agent": {"tools": ["stateful_shell", "finish"]}}
 
 

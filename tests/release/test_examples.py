@@ -14,6 +14,8 @@ from tests.support.parts import ROOT, program
 from tests.support.qwen import IM_END, checkpoint, load_tokenizer
 from uni_agent.scripted import ScriptedModel, Turn
 
+pytestmark = pytest.mark.slow
+
 NAMES = {
     "": "run BadInput",
     ".errors": "Fault Kind Wrecked POLICY",
@@ -83,7 +85,6 @@ def test_documented_names_import(module):
     assert [name for name in NAMES[module].split() if not hasattr(found, name)] == []
 
 
-@pytest.mark.slow
 def test_the_names_in_verl_configs_import(shell):
     code = "from uni_agent.framework.entry import AgentFrameworkRolloutAdapter as adapter\n"
     code += "from uni_agent.framework.task_runner import run_task\nprint(callable(adapter.create), callable(run_task))"
@@ -163,7 +164,6 @@ async def run_gateway_example(replacements, **names):
     return names
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("parser", ["hermes", "brackets:Brackets", "brackets"])
 async def test_the_gateway_from_python_and_a_tool_parser(parser, tmp_path, monkeypatch):
     (tmp_path / "brackets.py").write_text(example("gateway-python-1"))
@@ -189,7 +189,6 @@ class Fixed(Engine):
 """
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("given_as", ["an object", "an entry point"])
 async def test_an_engine(given_as, tmp_path, monkeypatch):
     ids = [*load_tokenizer().encode("Hello there.").ids, IM_END]

@@ -16,6 +16,8 @@ from tests.support.parts import ROOT, program
 from tests.support.qwen import checkpoint
 from uni_agent.scripted import ScriptedModel
 
+pytestmark = pytest.mark.slow
+
 RUNS = ["finished", "interrupted", "grading-failed", "gateway"]
 RIGHT, WRONG = "resolved", "wrong_answer"
 
@@ -38,6 +40,8 @@ def assert_holds(new, old, where="the top"):
         assert len(new) == len(old), where
         for pair in zip(new, old, strict=True):
             assert_holds(*pair, where)
+    elif where == "message":  # of an error, which that release cut short
+        assert new.startswith(old)
     else:
         assert new == (pytest.approx(old) if isinstance(old, float) else old), where
 
@@ -137,7 +141,6 @@ def test_a_failed_grading_resumes_from_the_saved_patch(shell):
     assert_unchanged(shell, "grading-failed@*/patch.diff")
 
 
-@pytest.mark.slow
 async def test_a_gateway_run_resumes_and_keeps_its_tokens(shell):
     (shell.folder / "checkpoint").symlink_to(checkpoint())
     async with ScriptedEngine(scenario.engine_script) as engine:

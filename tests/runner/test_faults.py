@@ -17,6 +17,8 @@ from tests.support.runs import Workspace, command_row, processes_naming, replay,
 from uni_agent.model.gate import Gate
 from uni_agent.scripted import ScriptedModel, Turn
 
+pytestmark = pytest.mark.slow
+
 SOLVE = replay("touch done")
 IMPATIENT = {"name": "command", "agent": {"model": {"max_retries": 0}}}
 PATCH_TASK = "tests.support.plugins:PatchTask"
@@ -85,7 +87,6 @@ def test_the_patch_is_saved_after_a_model_error(tmp_path):
     assert done.outcomes == ["error"] and (done.folder() / "patch.diff").read_text() == "42\n"
 
 
-@pytest.mark.slow
 def test_failed_grading_never_gives_the_agent_another_go(tmp_path):
     space, requests = patch_space(tmp_path, 3), []
     with ScriptedModel(lambda request: requests.append(1) or replay("echo 42 >answer")(request)) as model:
@@ -96,7 +97,6 @@ def test_failed_grading_never_gives_the_agent_another_go(tmp_path):
     assert len(requests) == second.result["rollouts"][0]["steps"] == 2
 
 
-@pytest.mark.slow
 def test_regrade_is_a_new_run_with_no_model(tmp_path):
     space = patch_space(tmp_path, 0)
     with ScriptedModel(replay("echo 41 >answer")) as model:
@@ -128,7 +128,6 @@ def test_a_permanent_reason_stops_the_run_early(tmp_path, status, fix):
     assert "sk-123456789" not in done.err + done.out + json.dumps(done.result)
 
 
-@pytest.mark.slow
 def test_a_wrong_url_stops_the_run_early(tmp_path):
     with socket.socket() as unused:
         unused.bind(("127.0.0.1", 0))
@@ -147,7 +146,6 @@ def start_then_lose_the_endpoint(space, *flags):
     return process, model
 
 
-@pytest.mark.slow
 def test_an_outage_holds_the_run_back_and_spends_no_attempt(tmp_path):
     space = Workspace(tmp_path, rows(8), IMPATIENT)
     process, model = start_then_lose_the_endpoint(space, "--set", "agent.run_timeout=4")
@@ -159,7 +157,6 @@ def test_an_outage_holds_the_run_back_and_spends_no_attempt(tmp_path):
     assert "the endpoint is down" in done.err
 
 
-@pytest.mark.slow
 def test_an_outage_past_its_deadline_stops_the_run_ready_to_resume(tmp_path):
     space = Workspace(tmp_path, rows(8), IMPATIENT)
     done = space.finish(start_then_lose_the_endpoint(space, "--outage-timeout", 1)[0])

@@ -17,6 +17,8 @@ from uni_agent.results.record import Outcome
 from uni_agent.scripted import Call, ScriptedModel, Turn
 from uni_agent.usage import Usage
 
+pytestmark = pytest.mark.slow
+
 KEY = "sk-a-very-secret-key"
 
 
@@ -107,7 +109,6 @@ async def test_the_python_function_also_works_inside_a_loop(tmp_path):
         uni_agent.run(space.data, space.config, limt=1, **given)
 
 
-@pytest.mark.slow
 def test_trajectories_are_valid_atif(tmp_path):
     space = Workspace(tmp_path, [command_row("a"), command_row("b", task={"agent": {"name": "oracle"}})])
     calls = [Call(name="shell", arguments="{broken"), Call(name="nothing")]

@@ -18,6 +18,8 @@ from tests.support.runs import SUBMIT, Workspace, command_row, replay, wait_for
 from uni_agent import Service
 from uni_agent.scripted import ScriptedModel, Turn
 
+pytestmark = pytest.mark.slow
+
 
 def run_python(arguments, model, folder, **env):
     env = {**os.environ, "PYTHONPATH": str(ROOT), "BASE_URL": model.base_url, "MODEL": "scripted", **env}
@@ -49,7 +51,6 @@ def test_the_program_in_the_manual(tmp_path):
     assert lines[0].startswith("resolved") and "Done." in lines[0] and len(lines) == 10
 
 
-@pytest.mark.slow
 async def test_a_gateway_returns_exact_tokens():
     script = by_turn([call_text("qwen3_coder", "shell", command="touch done"), call_text("qwen3_coder", "submit")])
     async with (
@@ -92,7 +93,6 @@ ON_RAY = """
 """
 
 
-@pytest.mark.slow
 def test_two_services_share_ray_and_a_pause_reaches_every_worker(tmp_path):
     turns = [Turn(shell="touch done", delay=0.5)] * 6
     with offline() as network, ScriptedModel(replay(*turns, SUBMIT)) as model:

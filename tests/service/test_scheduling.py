@@ -22,6 +22,8 @@ from uni_agent.service.item import Decision
 from uni_agent.service.scheduling.endpoint import ScheduledEndpoint
 from uni_agent.service.scheduling.engines import Servers, read_cache
 
+pytestmark = pytest.mark.slow
+
 SOLVE = replay(Turn(shell="touch done", delay=0.2), Turn(shell="true", delay=0.2), SUBMIT)
 
 
@@ -88,7 +90,6 @@ async def test_a_later_epoch_and_a_resume_start_the_long_rows_first():
     assert started[::3] == ["t0", "t2", "t0", "t2"]
 
 
-@pytest.mark.slow
 async def test_siblings_share_a_replica_across_gateways_and_tokens_stay_exact():
     script = by_turn([call_text("qwen3_coder", "shell", command="touch done"), call_text("qwen3_coder", "submit")])
     async with ScriptedEngine(script) as first, ScriptedEngine(script) as second:
@@ -119,7 +120,6 @@ def replicas(service):
     return [replica for endpoint in endpoints if endpoint.policy for replica in endpoint.policy.replicas]
 
 
-@pytest.mark.slow
 def test_ray_workers_obey_the_scheduler_and_the_summary_shows_where_the_time_went(tmp_path):
     with offline() as network, ScriptedModel(policy := Watched()) as model:
         run = Workspace(tmp_path, rows(6), env=network.env).run("--workers", 2, "--cache-tokens", 9000, model=model)
@@ -171,7 +171,6 @@ async def test_a_side_request_is_not_taken_for_the_rollouts_context(monkeypatch)
     assert sizes[0][0] < 5000 < sizes[1][0] and sizes[2] == sizes[1]
 
 
-@pytest.mark.slow
 async def test_neither_a_hold_nor_a_pause_runs_out_the_clock_of_a_tool_that_asks_the_model(monkeypatch):
     async def script(service, ask, _):
         await ask("main", "Go.")
@@ -236,7 +235,6 @@ async def test_the_key_goes_to_the_metrics_page_only_if_it_is_asked_for(without_
     ("names", "given", "expected"),
     [(["hung", "well"], None, [(1600, False), (1600, True)]), (["hung"], 900, [(900, False)])],
 )
-@pytest.mark.slow
 async def test_a_server_that_hangs_does_not_turn_scheduling_off(names, given, expected):
     over = asyncio.Event()
 
