@@ -2,6 +2,7 @@
 
 import os
 import pty
+import select
 import subprocess
 
 import pytest
@@ -39,17 +40,20 @@ def test_a_sandbox_that_fails_and_an_unclear_row_are_named(space):
 
 def test_on_a_terminal_it_is_interactive(space):
     ours, theirs = pty.openpty()
-    command = ["env", "--default-signal=INT", *UNI_AGENT, *map(str, space.shell), "a"]  # a background job ignores it
+    command = ["env", "--ignore-signal=INT", *UNI_AGENT, *map(str, space.shell), "a"]  # as in a background job
     process = subprocess.Popen(command, env=space.env, stdin=theirs, stdout=theirs)
 
     def expect(text):
         seen = b""
         while text not in seen:
+            assert select.select([ours], [], [], 120)[0], f"{text} did not come after {seen}"
             seen += os.read(ours, 4096)
 
     try:
         expect(b"# ")
-        os.write(ours, b"test -t 0 && cat note; sleep 999\r")
+        os.write(ours, b"yes | true; echo status ${PIPESTATUS[0]}\r")
+        expect(b"status 141")
+        os.write(ours, b"test -t 0 && cat note -\r")  # one program prints and waits, so Ctrl-C cannot fall between two
         expect(b"before")
         os.write(ours, b"\x03")
         expect(b"# ")

@@ -17,9 +17,11 @@ from uni_agent.sandbox.tunnel import Tunnel
 
 # A provider gives only pipes, so the terminal is made inside the sandbox. This runs on Python 3.6 and later.
 ON_A_TERMINAL = """
-import os, pty, select, sys
+import os, pty, select, signal, sys
 pid, terminal = pty.fork()
 if not pid:
+    for name in ("SIGINT", "SIGQUIT", "SIGTSTP", "SIGPIPE", "SIGXFSZ"):  # an ignored signal stays ignored in bash
+        signal.signal(getattr(signal, name), signal.SIG_DFL)
     os.execvp("bash", ["bash", "-c", sys.argv[1]])
 try:
     while True:

@@ -116,7 +116,8 @@ class Writer:
         except BaseException:
             keys = [group.key(record.rollout_index, index) for index in range(len(outputs))]
             with contextlib.suppress(Exception):  # a key is made before its data, and a trainer would wait for that
-                await asyncio.wait_for(tq.async_kv_clear(keys, group.partition), 10)
+                async with asyncio.timeout(10):
+                    await tq.async_kv_clear(keys, group.partition)
             raise
         return score
 

@@ -51,7 +51,8 @@ async def run(what: str, *command: str | Path, cwd: Path, env: Mapping[str, str]
         start_new_session=True,
     )
     try:
-        said, _ = await asyncio.wait_for(process.communicate(), TIMEOUT)
+        async with asyncio.timeout(TIMEOUT):
+            said, _ = await process.communicate()
     except TimeoutError:
         said = b"it took too long"
     finally:

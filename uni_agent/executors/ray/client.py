@@ -155,7 +155,8 @@ class WorkerClient:
         try:
             with contextlib.suppress(Fault, TimeoutError):
                 if not self._lost:
-                    await asyncio.wait_for(self.remote.call("close"), HEARTBEAT * MISSED_HEARTBEATS)
+                    async with asyncio.timeout(HEARTBEAT * MISSED_HEARTBEATS):
+                        await self.remote.call("close")
                     await self.remote.close()
         finally:
             self.lose(Fault(Kind.WORKER_DIED, "the workers were stopped"))

@@ -63,7 +63,8 @@ class Remote:
     async def close(self) -> None:
         try:
             with contextlib.suppress(Fault, TimeoutError):
-                await asyncio.wait_for(self._ask("clean_up"), 2)
+                async with asyncio.timeout(2):
+                    await self._ask("clean_up")
         finally:
             self.kill()
 

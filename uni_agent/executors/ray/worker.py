@@ -108,7 +108,8 @@ class Worker:
     async def report(self) -> Report:
         """Wait for something to report. The driver always has one such call open."""
         with contextlib.suppress(TimeoutError):
-            await asyncio.wait_for(self._report_due.wait(), REPORT_INTERVAL)
+            async with asyncio.timeout(REPORT_INTERVAL):
+                await self._report_due.wait()
             await asyncio.sleep(EVENT_DELAY)
         self._report_due.clear()
         report, self._report = self._report, Report()

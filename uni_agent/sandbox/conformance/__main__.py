@@ -27,7 +27,8 @@ async def run(args: argparse.Namespace) -> int:
     for name in args.only or CHECKS:
         began = time.monotonic()
         try:
-            await asyncio.wait_for(CHECKS[name](spec), TIMEOUT)
+            async with asyncio.timeout(TIMEOUT):
+                await CHECKS[name](spec)
             print(f"ok      {name} ({time.monotonic() - began:.1f} s)", flush=True)
         except (AssertionError, Fault, Wrecked, FileError, TimeoutError) as error:
             print(f"FAILED  {name}: {type(error).__name__}: {error}", flush=True)

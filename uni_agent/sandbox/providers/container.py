@@ -65,7 +65,8 @@ async def finish_creation(request: asyncio.Task[None] | None, timeout: float) ->
     """Wait for a request that creates a sandbox. If we did not, it might appear with nobody to stop it."""
     if request:
         with contextlib.suppress(Fault, TimeoutError):
-            await asyncio.wait_for(request, timeout)
+            async with asyncio.timeout(timeout):
+                await request
 
 
 def main_process(lifetime: float) -> list[str]:

@@ -77,7 +77,8 @@ async def terminate(process: asyncio.subprocess.Process) -> None:
         with contextlib.suppress(ProcessLookupError):
             process.kill()
         with contextlib.suppress(TimeoutError):  # a helper of its own, such as ssh, may hold its pipes
-            await asyncio.wait_for(process.communicate(), 5)
+            async with asyncio.timeout(5):
+                await process.communicate()
 
 
 async def fetch(program: Program, title: str, words: list[str]) -> str:

@@ -43,7 +43,8 @@ async def gateway_process(settings: Settings) -> AsyncIterator[Running]:
     finally:
         process.stdin.close()
         try:
-            await asyncio.wait_for(process.wait(), timeout)
+            async with asyncio.timeout(timeout):
+                await process.wait()
         except TimeoutError:
             with contextlib.suppress(ProcessLookupError):
                 process.kill()

@@ -153,7 +153,8 @@ class ModalProvider(ContainerProvider):
                     image = modal.Image.from_dockerfile(folder / "Dockerfile", context_dir=folder)
                 else:
                     image = modal.Image.from_registry(reference, secret_name and modal.Secret.from_name(secret_name))
-                return await asyncio.wait_for(image.entrypoint([]).build.aio(app), BUILD_TIMEOUT)
+                async with asyncio.timeout(BUILD_TIMEOUT):
+                    return await image.entrypoint([]).build.aio(app)
 
         doing = "build the task's Dockerfile" if files else f"get image '{reference}'"
         kind = Kind.SETUP_FAILED if files else Kind.IMAGE_MISSING
@@ -232,7 +233,8 @@ async def _app(name: str, *, create: bool) -> Any:
 
     async def look_up() -> Any:
         try:
-            return await asyncio.wait_for(sdk().App.lookup.aio(name, create_if_missing=create), CALL_TIMEOUT)
+            async with asyncio.timeout(CALL_TIMEOUT):
+                return await sdk().App.lookup.aio(name, create_if_missing=create)
         except sdk().exception.NotFoundError:
             if create:
                 raise
@@ -267,7 +269,8 @@ async def _find(app: Any, tags: Mapping[str, str] | None) -> list[Any]:
 async def _terminate(sandbox: Any) -> None:
     async def end() -> None:
         with contextlib.suppress(sdk().exception.NotFoundError):
-            await asyncio.wait_for(sandbox.terminate.aio(), CALL_TIMEOUT)
+            async with asyncio.timeout(CALL_TIMEOUT):
+                await sandbox.terminate.aio()
         await sandbox.detach.aio()
 
     # It is billed for as long as it runs, so a failure is worth a second try.
