@@ -103,9 +103,12 @@ class Workspace:
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "stdin": subprocess.DEVNULL}
         return subprocess.Popen(words, env=self.env, cwd=ROOT, text=True, **pipes)
 
-    def finish(self, process, timeout=800):
+    def finish(self, process, timeout=500):
         try:
             out, err = process.communicate(timeout=timeout)
+        except subprocess.TimeoutExpired as late:
+            said = b"".join(filter(None, (late.stdout, late.stderr))).decode(errors="replace")
+            raise AssertionError(f"The command did not end in {timeout} s. It said:\n{said[-4000:]}") from None
         finally:
             process.kill()
         print(out, err)

@@ -50,7 +50,7 @@ class ConversationLog:
     def extend(self, messages: list[bytes]) -> None:
         """Add messages that are already JSON."""
         self._write([_edit(len(self._messages), 0, messages)])
-        self._messages += messages
+        self._messages += map(_trimmed, messages)
 
     def replace(self, messages: list[dict[str, Any]], tools: list[dict[str, Any]]) -> None:
         """This is now the whole conversation."""
@@ -64,7 +64,7 @@ class ConversationLog:
             if change != "equal":
                 lines.append(_edit(same + start, old_end - old_start, new[same + start : same + end]))
         self._write(lines)
-        self._messages, self._tools = new, schemas
+        self._messages[same:], self._tools = map(_trimmed, new[same:]), _trimmed(schemas)
 
     def value(self) -> Conversation:
         messages = self._redact(b"[%b]" % b",".join(self._messages))
@@ -79,6 +79,11 @@ class ConversationLog:
                 finally:
                     os.close(fd)
             self._header = b""
+
+
+def _trimmed(text: bytes) -> bytes:
+    """A copy to keep. What orjson returns holds on to its whole buffer, which is 4 kB at least."""
+    return bytes(memoryview(text))
 
 
 def _edit(at: int, remove: int, insert: Iterable[bytes]) -> bytes:
