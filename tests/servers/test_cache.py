@@ -32,7 +32,7 @@ def server(started):
 async def counters(server):
     async with aiohttp.ClientSession() as client:
         await asyncio.sleep(0.2)  # vLLM counts a request just after it has answered it
-        return await read_cache(client, server.url, None)
+        return await read_cache(client, server.url)
 
 
 async def hit_rate(server, work):

@@ -157,5 +157,5 @@ async def test_the_scripted_engine_answers_as_the_real_server_does(server):
 
 async def test_the_size_of_the_cache_is_read_from_the_server(server):
     async with aiohttp.ClientSession() as client:
-        report = await read_cache(client, server.url, None)
+        report = await read_cache(client, server.url)
     assert report.tokens == CONTEXT if server.kind == "sglang" else 8000 < report.tokens < 9000

@@ -16,9 +16,12 @@ from tests.support.qwen import call_text, checkpoint, load_tokenizer
 from tests.support.runs import SUBMIT, Workspace, command_row, replay
 from uni_agent import Service
 from uni_agent.agents import Agent, Stop
+from uni_agent.config import RunEndpoint
+from uni_agent.model import Endpoint
 from uni_agent.model.relay import Relay
 from uni_agent.scripted import ScriptedModel, Turn
 from uni_agent.service.item import Decision
+from uni_agent.service.mode import Endpoints
 from uni_agent.service.scheduling.endpoint import ScheduledEndpoint
 from uni_agent.service.scheduling.engines import Servers, read_cache
 
@@ -228,7 +231,22 @@ async def test_the_key_goes_to_the_metrics_page_only_if_it_is_asked_for(without_
         return web.Response(text=VLLM_PAGE, status=200 if key else without_key)
 
     async with metrics_server(answer) as (url, client):
-        assert ((await read_cache(client, url, "secret")).tokens, keys.count("Bearer secret")) == (tokens, sent)
+        report = await read_cache(client, url, {"Authorization": "Bearer secret"})
+    assert (report.tokens, keys.count("Bearer secret")) == (tokens, sent)
+
+
+async def test_the_metrics_page_is_reached_as_the_api_is(monkeypatch):
+    async def proxy(request):
+        known = request.host == "engine.invalid" and request.headers.get("X-Team") == "ours"
+        return web.Response(text=VLLM_PAGE, status=200 if known else 403)
+
+    async with metrics_server(proxy) as (url, client):
+        monkeypatch.setenv("http_proxy", url)
+        api = Endpoint("http://engine.invalid/v1", extra_headers={"X-Team": "ours"})
+        endpoint = ScheduledEndpoint(lambda: Endpoints(RunEndpoint()).servers(api), None, lambda _: None)
+        endpoint.poll_if_due(client)
+        await endpoint.polling
+    assert [replica.capacity for replica in endpoint.policy.replicas] == [1600]
 
 
 @pytest.mark.parametrize(

@@ -71,7 +71,7 @@ class ModelPool:
             data=body if body is None or len(body) < 1 << 20 else io.BytesIO(body),
             headers=headers,
             allow_redirects=False,
-            proxy=None if endpoint.direct else _proxy(*urlsplit(url)[:2]),
+            proxy=proxy_for(endpoint),
         )
 
     async def close(self) -> None:
@@ -91,6 +91,11 @@ def _new_socket(address: aiohttp.AddrInfoType) -> socket.socket:
         with contextlib.suppress(AttributeError, OSError):  # no system has them all
             opened.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
     return opened
+
+
+def proxy_for(endpoint: Endpoint) -> str | None:
+    """The HTTP proxy that the environment names for it, if any."""
+    return None if endpoint.direct else _proxy(*urlsplit(endpoint.base_url)[:2])
 
 
 @functools.cache

@@ -11,6 +11,7 @@ from typing import Any
 from uni_agent.config import RunEndpoint
 from uni_agent.errors import BadInput
 from uni_agent.model import Endpoint
+from uni_agent.model.pool import proxy_for
 from uni_agent.service.item import SessionSource
 from uni_agent.service.options import GatewayOptions, ServiceOptions
 from uni_agent.service.scheduling.engines import Servers
@@ -31,7 +32,7 @@ class Endpoints:
         """The servers behind a rollout's endpoint, which is None if a gateway session gives it."""
         assert endpoint
         root = str(endpoint).rstrip("/").removesuffix("/v1")
-        return Servers((root,), endpoint.api_key)
+        return Servers((root,), endpoint.headers("metrics"), proxy_for(endpoint))
 
     @contextlib.asynccontextmanager
     async def open(self, concurrency: int) -> AsyncIterator[SessionSource | None]:

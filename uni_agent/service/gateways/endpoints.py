@@ -67,7 +67,7 @@ class GatewayEndpoints(Endpoints):
     async def servers(self, endpoint: Endpoint | None) -> Servers:
         settings = self.settings()
         roots = dict.fromkeys(url.rstrip("/").removesuffix("/v1") for url in settings.engine_urls)
-        return Servers(tuple(roots), settings.engine_key)
+        return Servers(tuple(roots), {"Authorization": f"Bearer {settings.engine_key}"} if settings.engine_key else {})
 
     def settings(self) -> Settings:
         options = self._options

@@ -48,7 +48,7 @@ class ScheduledEndpoint:
         """A server that is slow to answer does not keep the others, or a size that was given, from being used."""
 
         async def read(url: str) -> None:
-            self._take(url, await read_cache(client, url, servers.key))
+            self._take(url, await read_cache(client, url, servers.credentials, servers.proxy))
 
         timer = asyncio.get_running_loop().call_later(FIRST_POLL_WAIT, self._use_reports)
         try:

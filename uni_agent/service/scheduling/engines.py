@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 import aiohttp
@@ -19,7 +20,8 @@ class Servers:
     """The inference servers behind one endpoint."""
 
     urls: tuple[str, ...]  # of their roots
-    key: str | None = field(default=None, repr=False)
+    credentials: Mapping[str, str] = field(default_factory=dict, repr=False)  # as headers
+    proxy: str | None = field(default=None, repr=False)
     we_place: bool = True  # if not, another balancer chooses the server, and we can only give it a sticky key
 
 
@@ -30,29 +32,30 @@ class CacheReport:
     queries: int = 0
 
 
-async def read_cache(client: aiohttp.ClientSession, url: str, key: str | None) -> CacheReport | None:
+async def read_cache(
+    client: aiohttp.ClientSession, url: str, credentials: Mapping[str, str] | None = None, proxy: str | None = None
+) -> CacheReport | None:
     """None if the server does not answer."""
+
+    async def get(path: str) -> str:
+        """The page, or "" if there is none. It lies outside the API's path, so keys are sent only if asked for."""
+        status, page = await _fetch(client, url + path, {}, proxy)
+        if credentials and status in (401, 403):
+            _, page = await _fetch(client, url + path, credentials, proxy)
+        return page
+
     if not url.startswith(("http://", "https://")):
         return CacheReport()
     try:
-        metrics = await _get(client, f"{url}/metrics", key)
-        if report := _from_vllm(metrics):
-            return report
-        return _from_sglang(await _get(client, f"{url}/server_info", key)) or CacheReport()
+        return _from_vllm(await get("/metrics")) or _from_sglang(await get("/server_info")) or CacheReport()
     except (aiohttp.ClientError, TimeoutError):
         return None
 
 
-async def _get(client: aiohttp.ClientSession, url: str, key: str | None) -> str:
-    """The page, or "" if there is none. It lies outside the API's path, so the key is sent only if it is asked for."""
-    status, page = await _fetch(client, url, {})
-    if key and status in (401, 403):
-        _, page = await _fetch(client, url, {"Authorization": f"Bearer {key}"})
-    return page
-
-
-async def _fetch(client: aiohttp.ClientSession, url: str, headers: dict[str, str]) -> tuple[int, str]:
-    async with client.get(url, headers=headers, allow_redirects=False) as response:
+async def _fetch(
+    client: aiohttp.ClientSession, url: str, headers: Mapping[str, str], proxy: str | None
+) -> tuple[int, str]:
+    async with client.get(url, headers=headers, proxy=proxy, allow_redirects=False) as response:
         if response.status >= 502:
             response.raise_for_status()
         page = bytearray()
