@@ -13,6 +13,8 @@ import time
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
+import orjson
+
 from tests.reading.journals import put, write_run
 from tests.support.parts import UNI_AGENT
 from tests.viewer.kit import chromium, viewing, write_tokens
@@ -37,10 +39,16 @@ def write_runs(logs):
 
 def server(log_dir):
     logs = Logs(log_dir)
-    for label in ("the server's first answer for 40,000 rollouts", "a later answer"):
+    journal, answer = layout.journal_path(log_dir, "a"), {"version": ""}
+    *earlier, last = journal.read_bytes().splitlines(keepends=True)
+    journal.write_bytes(b"".join(earlier))
+    for label, added in (("the server's first answer for 40,000 rollouts", b""), ("after one more has ended", last)):
+        with open(journal, "ab") as file:
+            file.write(added)
         began = time.process_time()
-        logs.run("a")
-        print(f"{label}: {time.process_time() - began:.2f} s of CPU")
+        answer = logs.run("a", answer["version"])
+        size = len(orjson.dumps(answer))
+        print(f"{label}: {time.process_time() - began:.2f} s of CPU, {size / 1000:,.0f} kB")
     began, searched = time.process_time(), 0
     while searched < 40_000:
         searched = search(log_dir, logs.log_ids("a"), "in no conversation", searched)["searched"]

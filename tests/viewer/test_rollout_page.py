@@ -92,6 +92,14 @@ def test_search_visits_every_match_in_order(page, rollout):
     expect(status).to_have_text("No matches")
 
 
+def test_search_stops_at_ten_thousand_matches(page, rollout):
+    rollout.write_steps([step("z " * 6000), step("z " * 6000), step("z " * 6000)])
+    page.goto(rollout.url)
+    page.get_by_label("Find in the conversation").fill("z")
+    page.get_by_label("Previous match").click()
+    expect(page.locator(".finder [role=status]")).to_have_text("10,000 of the first 10,000 · Step 2")
+
+
 def test_a_growing_conversation_keeps_what_was_selected_and_unfolded(page, rollout):
     rollout.write_steps([step(numbered(99)), step(None, message=f"Waiting.\n{numbered(99)}")])
     page.goto(rollout.url)

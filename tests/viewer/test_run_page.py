@@ -195,7 +195,7 @@ def test_search_across_conversations(page, logs, url):
     expect(found.locator("mark")).to_be_in_viewport()
 
 
-def test_terminal_escapes_are_left_out_of_causes_and_of_the_search(page, logs, url):
+def test_terminal_escapes_are_left_out_of_errors_and_of_the_search(page, logs, url):
     raw = "\x1b[31mFAILED\x1b[0m test_it \x1b[1mtwice\x1b[0m"
     write_run(logs, "colour", {"t": "E"}, fields=lambda *_: {"error": raw})
     step = {"source": "agent", "observation": {"results": [{"content": raw}]}}
@@ -203,6 +203,22 @@ def test_terminal_escapes_are_left_out_of_causes_and_of_the_search(page, logs, u
     page.goto(f"{url}#/run/colour?find=failed+test_it")
     expect(page.locator(".cause pre")).to_have_text("FAILED test_it twice")
     expect(page.locator(".excerpt")).to_have_text("FAILED test_it twice")
+    expect(rows(page).get_by_text("model server")).to_have_attribute("title", "FAILED test_it twice")
+    page.locator(".cause a").click()
+    expect(page.get_by_label("cause", exact=True).locator("option").last).to_have_text("FAILED test_it twice")
+    append(logs, "colour", {"type": "stop", "time": START + 61, "reason": raw})
+    expect(page.locator(".notice")).to_have_text("The run stopped early: FAILED test_it twice")
+
+
+def test_changed_rows_take_their_places_among_the_others(page, logs, url):
+    write_run(logs, "patched", {"a": ".", "b": "E", "c": "R"})
+    page.goto(f"{url}#/run/patched")
+    expect(rows(page).locator(".badge")).to_have_text(["pending", "error", "resolved"])
+    finish(logs, "patched", "b", "W")
+    expect(rows(page).locator(".badge")).to_have_text(["pending", "wrong answer", "resolved"])
+    layout.journal_path(logs, "patched").unlink()
+    write_run(logs, "patched", {"c": "T"})
+    expect(rows(page).locator(".badge")).to_have_text(["timeout"])
 
 
 def test_cost_failure_groups_and_time(page, logs, url):

@@ -149,6 +149,35 @@ def test_running_means_begun_by_the_launch_that_is_live(logs, get):
         assert outcomes(get) == ["resolved", "running", "pending"]
 
 
+def test_a_page_is_sent_only_the_rows_that_changed_since_its_version(logs, get):
+    def since(answer):
+        fresh = get(f"/api/run/r?known={answer['version']}").json
+        return fresh, fresh["partial"], [(row[1], row[4]) for row in fresh["rows"]]
+
+    def append(entry):
+        with open(logs / "r.journal.jsonl", "a") as journal:
+            print(json.dumps(entry), file=journal)
+
+    start, _, error, *_ = map(json.loads, (logs / "r.journal.jsonl").read_text().splitlines())
+    first = get("/api/run/r").json
+    append({**error, "outcome": "timeout"})
+    second, *sent = since(first)
+    assert sent == [True, [("b", "timeout")]]
+    os.utime(put(logs, "r", "c", "task.log", b""), (START + 70,) * 2)
+    with Claim(logs, "r"):
+        third, *sent = since(second)
+        assert sent == [True, [("c", "running")]]
+        assert since(first)[1:] == (True, [("b", "timeout"), ("c", "running")])  # a second tab
+    assert since(third)[1:] == (True, [("c", "pending")])
+    assert since({"version": "of-an-earlier-viewer"})[1:] == (
+        False,
+        [("a", "resolved"), ("b", "timeout"), ("c", "pending")],
+    )
+    append({**start, "n": 2})
+    larger, partial, _ = since(third)
+    assert (partial, len(larger["rows"])) == (False, 6)
+
+
 def test_a_search_stops_when_its_time_is_up_and_says_where_to_go_on(logs, get, monkeypatch):
     monkeypatch.setattr("uni_agent.viewer.search.SECONDS_PER_REQUEST", 0)
     put(logs, "r", "b", "trajectory.json", b'{"steps": [{"message": "a message, a MESSAGE"}]}')

@@ -8,25 +8,25 @@ import os
 import stat
 import threading
 from collections import OrderedDict
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from uni_agent.errors import BadInput
-from uni_agent.results import causes, claim, compare, failures, journal, layout, report, training_steps
+from uni_agent.results import claim, compare, journal, layout, report, training_steps
 from uni_agent.results.folder import inside, open_inside
 from uni_agent.results.record import Record
+from uni_agent.viewer.table import Table
 
 KEPT_RUNS = 4
 CLOCK_SLACK = 1  # seconds by which a file's time may trail the driver's clock
-COLUMNS = (
-    "log_id instance_id rollout_index repo outcome stop_reason error_kind error flags attempts steps tokens seconds"
-    " cost cause failures"
-)
 
 
+@dataclass
 class _Run(journal.Run):
-    launched_at = 0.0  # of the last launch
-    ending = b""  # the last bytes read, which show whether the journal is still the same one
+    launched_at: float = 0.0  # of the last launch
+    ending: bytes = b""  # the last bytes read, which show whether the journal is still the same one
+    table: Table = field(default_factory=Table)
 
     def apply(self, entry: dict[str, Any]) -> None:
         super().apply(entry)
@@ -57,18 +57,19 @@ class Logs:
     def run(self, run_id: str, known: str = "") -> dict[str, Any] | None:
         with self._lock:
             live, run = self._is_live(run_id), self._read(run_id)
-            running = self._running(run) if live else set()
+            records = list(run.rollouts()) if live else []  # for any other run, only once it has changed
+            running = self._running(run, records) if live else set()
             version = _version(run.read_up_to, run.ending, live, sorted(running))
             if version == known:
                 return None
             if run.training:
                 return {"version": version, "figures": training_steps.training_figures(run, live)}
+            run.table.update(version, records or list(run.rollouts()), running)
             return {
                 "version": version,
                 "figures": report.figures(run, live, self.log_dir) | {"run_id": run_id},
                 "about": run.about,
-                "columns": COLUMNS.split(),
-                "rows": [_row(self.log_dir, record, record.log_id in running) for record in run.rollouts()],
+                **run.table.since(known, self.log_dir),
             }
 
     def rollout(self, run_id: str, log_id: str, known: str = "") -> dict[str, Any] | None:
@@ -141,9 +142,9 @@ class Logs:
         except OSError:
             return False
 
-    def _running(self, run: _Run) -> set[str]:
+    def _running(self, run: _Run, records: list[Record]) -> set[str]:
         started = set(os.listdir(self.log_dir))
-        return {each.log_id for each in run.rollouts() if each.log_id in started and self._is_running(run, each)}
+        return {each.log_id for each in records if each.log_id in started and self._is_running(run, each)}
 
     def _state(self, run: _Run, record: Record, live: bool) -> str:
         return "running" if live and self._is_running(run, record) else record.outcome
@@ -182,18 +183,6 @@ def _siblings(run: journal.Run, log_id: str) -> list[Record]:
             if any(record.log_id == log_id for record in records):
                 return records
     raise BadInput(f"run '{run.run_id}' has no rollout {log_id!r}.")
-
-
-def _row(log_dir: Path, record: Record, running: bool) -> list[Any]:
-    if running:  # what an earlier launch recorded no longer holds
-        record = Record(record.uid, record.instance_id, record.rollout_index, record.log_id, repo=record.repo)
-    return [
-        *(record.log_id, record.instance_id, record.rollout_index, record.repo),
-        *("running" if running else record.outcome, record.stop_reason),
-        *(record.error_kind, record.error, record.flags, record.attempts, record.steps),
-        *(record.prompt_tokens + record.completion_tokens, record.seconds.get("total")),
-        *(record.usage.cost, causes.cause_of(record), sorted(failures.groups_of(log_dir, record))),
-    ]
 
 
 def _ending(fd: int, end: int) -> bytes:

@@ -3,6 +3,7 @@ import { h, unfold, wholeText } from "./dom.js";
 import { count } from "./format.js";
 import { here, setQuery } from "./links.js";
 
+const MOST_MATCHES = 10_000; // a single letter may occur millions of times
 const MARKED_AROUND = 500; // matches before and after the current one
 const SEARCHED = ".prose, pre:not(.muted), code";
 
@@ -66,7 +67,8 @@ export class Finder {
     CSS.highlights.set("match", highlight(matches.slice(Math.max(0, at - MARKED_AROUND), at + MARKED_AROUND)));
     CSS.highlights.set("current-match", highlight(matches.slice(at, at + 1)));
     const step = matches[at]?.node.parentElement.closest(".step").querySelector("strong").textContent;
-    const found = matches.length ? `${count(at + 1)} of ${count(matches.length)} · ${step}` : "No matches";
+    const all = `${matches.length === MOST_MATCHES ? "the first " : ""}${count(matches.length)}`;
+    const found = matches.length ? `${count(at + 1)} of ${all} · ${step}` : "No matches";
     this.status.textContent = this.input.value && found;
   }
 }
@@ -75,13 +77,14 @@ export class Finder {
 function search(content, text) {
   if (!text) return [];
   const pattern = new RegExp(text.replace(/[\\^$.*+?()[\]{}|]/g, "\\$&"), "giu");
-  return [...content.querySelectorAll(SEARCHED)].flatMap((box) =>
-    Array.from(wholeText(box).matchAll(pattern), (found) => ({
-      node: box.firstChild,
-      start: found.index,
-      end: found.index + found[0].length,
-    })),
-  );
+  const matches = [];
+  for (const box of content.querySelectorAll(SEARCHED)) {
+    for (const found of wholeText(box).matchAll(pattern)) {
+      matches.push({ node: box.firstChild, start: found.index, end: found.index + found[0].length });
+      if (matches.length === MOST_MATCHES) return matches;
+    }
+  }
+  return matches;
 }
 
 function range({ node, start, end }) {

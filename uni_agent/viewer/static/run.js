@@ -18,16 +18,18 @@ export function runPage(runId) {
   const conversations = conversationSearch(runId, rollouts.rowOf);
   let aboutText;
 
-  function update({ figures: run, about, columns, rows }) {
+  function update(answer) {
+    const { figures: run, about } = answer;
     if (run.training) return redraw(element, training(run));
     const counts = { ...run.counts, running: 0, pending: 0, error: 0 };
-    const at = columns.indexOf("outcome");
-    for (const row of rows) if (["running", "pending", "error"].includes(row[at])) counts[row[at]] += 1;
+    for (const { outcome } of rollouts.receive(answer)) {
+      if (["running", "pending", "error"].includes(outcome)) counts[outcome] += 1;
+    }
     const outcomes = outcomeParts(counts).map((part) => ({ ...part, href: filtered({ outcome: part.tone }) }));
     redraw(
       top,
       title(run),
-      run.stopped && notice(`The run stopped early: ${run.stopped}`),
+      run.stopped && notice(`The run stopped early: ${withoutEscapes(run.stopped)}`),
       h(
         ".cards",
         score(run),
@@ -36,7 +38,7 @@ export function runPage(runId) {
       ),
       run.errors.length > 0 && errors(run, filtered),
     );
-    rollouts.update(columns, rows);
+    rollouts.update();
     conversations.update();
     redraw(bottom, failures(run, filtered), repositories(run, filtered), endings(run, filtered), usage(run), cost(run));
     if (aboutText === (aboutText = JSON.stringify(about))) return;

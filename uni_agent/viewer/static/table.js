@@ -1,4 +1,5 @@
 // The table of a run's rollouts. All rows are filtered and sorted in memory, and one page of them is drawn.
+import { withoutEscapes } from "./ansi.js";
 import { empty, fill, h } from "./dom.js";
 import { OUTCOMES, badge, compact, count, dollars, duration, flags, words } from "./format.js";
 import { here, link, setQuery } from "./links.js";
@@ -29,7 +30,8 @@ const byName = new Intl.Collator("en", { numeric: true }).compare;
 export function rolloutTable(runId) {
   let rows = [];
   let sorted = {};
-  let source, byLogId, page;
+  let source, page;
+  const byLogId = new Map(); // in the order of the run's plan
   const set = (query) => {
     setQuery({ page: "", ...query });
     draw();
@@ -53,8 +55,16 @@ export function rolloutTable(runId) {
     pager,
   );
 
-  function update(columns, lists) {
-    if (source !== lists) [source, rows, sorted, byLogId] = [lists, lists.map((list) => toRow(columns, list)), {}, null];
+  /** Take in the server's rows, and return the table's. A `partial` answer has only those that have changed. */
+  function receive({ columns, rows: lists, partial }) {
+    if (source === lists) return rows;
+    if (!partial) byLogId.clear();
+    for (const row of lists.map((list) => toRow(columns, list))) byLogId.set(row.log_id, row);
+    [source, rows, sorted] = [lists, [...byLogId.values()], {}];
+    return rows;
+  }
+
+  function update() {
     retried.hidden = !here().query.retried && !rows.some((row) => row.attempts > 1);
     offerChoices();
     draw();
@@ -101,8 +111,7 @@ export function rolloutTable(runId) {
     );
   }
 
-  const rowOf = (logId) => (byLogId ??= new Map(rows.map((row) => [row.log_id, row]))).get(logId);
-  return { element, update, rowOf };
+  return { element, receive, update, rowOf: (logId) => byLogId.get(logId) };
 }
 
 /** The values that a filter can take, each with its label. A cause is chosen in the card of errors, so only that one is. */
@@ -120,6 +129,7 @@ function choices(rows, key) {
 function toRow(columns, list) {
   const row = {};
   columns.forEach((name, at) => (row[name] = list[at]));
+  row.error = withoutEscapes(row.error);
   row.why = row.error_kind ?? row.stop_reason ?? "";
   return row;
 }

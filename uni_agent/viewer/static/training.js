@@ -1,4 +1,5 @@
 // A training run: curves over its steps, and a table whose lines lead to each step's own page.
+import { withoutEscapes } from "./ansi.js";
 import { card, empty, h, notice, table } from "./dom.js";
 import { badge, count, date, fixed, percent, several, words } from "./format.js";
 import { link, unfolding } from "./links.js";
@@ -21,7 +22,7 @@ export function training(run) {
   const lines = (some) => table(HEADS, some.map(line.bind(null, run.run_id)));
   return [
     h("header.title", h("", h("h1", run.run_id, badge(run.state)), h("p.muted", facts.join(" · ")))),
-    run.stopped && notice(`The run stopped early: ${run.stopped}`),
+    run.stopped && notice(`The run stopped early: ${withoutEscapes(run.stopped)}`),
     steps.length > 0 && h(".cards.curves", CURVES.map(curve.bind(null, steps))),
     h(
       "section.card.flush.steps",
