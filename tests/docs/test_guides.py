@@ -54,16 +54,20 @@ def first_steps(tmp_path):
     return changed("".join(blocks("quickstart.md", "sh")[1:3]), changes)
 
 
-def test_get_a_score(tmp_path, first_steps):
+def test_get_a_score_and_after_a_run(tmp_path, first_steps):
     rows = [small_row(instance_id=f"small-{number}", image=swebench_image("small")) for number in range(5)]
     (tmp_path / "source.jsonl").write_text("\n".join(map(json.dumps, rows)))
     script, view = "".join(blocks("quickstart.md", "sh")[3:]).split("uni-agent view")
+    smaller = {"astropy__astropy-12907": "small-0", "--limit 4 --n 8": "--limit 1 --n 2"}
+    script += changed("".join(blocks("after-a-run.md", "sh")), smaller)
     with ScriptedModel(replay(FIX, SUBMIT)) as model:
         output = run(first_steps + changed(script, {"http://localhost:8000/v1": model.base_url}), tmp_path)
-    assert "FAILED" not in output and output.count("100.0%  (") == 3 and "resumed, 1 of 5 rollouts left" in output
+    assert "FAILED" not in output and output.count("100.0%  (") == 5 and "resumed, 1 of 5 rollouts left" in output
     result = json.loads((tmp_path / "first.json").read_text())
     assert result["resolve_rate"] == 1 and result["manifest"]
     assert (tmp_path / "predictions.jsonl").read_text().count("+answer=42") == 5
+    assert "1 above --max-rate" in output and "Author:" in output
+    assert len((tmp_path / "resolved.jsonl").read_text().splitlines()) == 2
 
     command = [*UNI_AGENT, "view", *shlex.split(view), "--port", "0"]
     with subprocess.Popen(command, cwd=tmp_path, stdout=subprocess.PIPE, text=True) as viewer:

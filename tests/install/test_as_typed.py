@@ -82,5 +82,5 @@ def test_the_page_on_ray(tmp_path):
         space.env |= {"PATH": f"{wheel_env()}:{space.env['PATH']}", "TMPDIR": short}
         output = run_script(script, space, isolated)
     assert "Generating new authentication token" in output and output.count("100.0%  (") == 3
-    for name in ("first.json", "second.json"):
+    for name in ("cluster.json", "clone.json"):
         assert json.loads(Path(tmp_path, name).read_text())["scores"] == [1]

@@ -69,6 +69,16 @@ def test_init_and_the_demo(installed, tmp_path):
     assert "66.7%" in output(space, command, "report", "--log-dir", "logs", "--run-id", "r")
 
 
+def test_init_writes_the_examples_of_the_repository(installed, tmp_path):
+    def files(folder):
+        paths = (path for path in folder.rglob("*") if path.is_file())
+        return {path.relative_to(folder): (path.read_bytes(), os.access(path, os.X_OK)) for path in paths}
+
+    output(Workspace(tmp_path), installed / "uni-agent", "init", "--examples")
+    kept = {path: file for path, file in files(ROOT / "examples").items() if "__pycache__" not in path.parts}
+    assert files(tmp_path / "examples") == kept
+
+
 def test_every_module_imports_unless_it_needs_an_extra(installed, tmp_path):
     script = """
 import importlib, pathlib, uni_agent

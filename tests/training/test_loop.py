@@ -1,7 +1,6 @@
 """The guide to training, as written for its toy model, and TRL's SFTTrainer on what it exports."""
 
 import json
-import shutil
 import subprocess
 
 import pytest
@@ -9,7 +8,7 @@ import pytest
 from tests.docs.test_docs import blocks
 from tests.support.parts import LOOPBACK_ONLY, ROOT
 from tests.support.runs import Workspace
-from tests.training.kit import EXAMPLES, report, trl_python
+from tests.training.kit import report, trl_python
 
 SFT = """
 import sys
@@ -29,7 +28,6 @@ for builder, name in (("json", "messages.jsonl"), ("parquet", "messages.parquet"
 
 @pytest.mark.slow
 def test_the_guide_runs_as_written_and_its_exports_train(tmp_path):
-    shutil.copy(EXAMPLES / "tiny_policy.py", tmp_path)
     (tmp_path / "train.py").write_text(blocks("train-a-model.md", "python")[0])
     (tmp_path / "sft.py").write_text(SFT)
     env = Workspace(tmp_path).env | {"PYTHONPATH": str(ROOT), "OMP_NUM_THREADS": "1"}

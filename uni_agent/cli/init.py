@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import os
 from pathlib import Path
 
 from uni_agent.cli import text
@@ -10,27 +11,29 @@ from uni_agent.errors import BadInput
 
 PACKAGE = Path(__file__).resolve().parents[1]
 # The files are kept in examples/. Building a wheel copies them into the package (see pyproject.toml).
-IN_WHEEL, IN_CLONE = PACKAGE / "quickstart", PACKAGE.parent / "examples/quickstart/inference"
+IN_WHEEL, IN_CLONE = PACKAGE / "examples", PACKAGE.parent / "examples"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "dir", nargs="?", default=".", metavar="DIR", help="where to write (default: the current folder)"
     )
+    parser.add_argument(
+        "--examples", action="store_true", help="write the whole examples/ folder that the docs refer to instead"
+    )
 
 
 def main(args: argparse.Namespace) -> int:
-    sources = sorted((IN_WHEEL if IN_WHEEL.is_dir() else IN_CLONE).glob("*.yaml"))
-    if not sources:
-        raise BadInput(f"this installation lacks the quickstart's files in {IN_WHEEL}. Install the package again.")
+    files = _files(args.examples)
+    if not files:
+        raise BadInput(f"this installation lacks the examples in {IN_WHEEL}. Install the package again.")
     try:
-        folder = Path(args.dir).expanduser()
-        folder.mkdir(parents=True, exist_ok=True)
-        for source in sources:
-            target = folder / source.name
-            text.show([f"Wrote {target}" if _create(target, source.read_bytes()) else f"Kept {target}, which exists"])
-    except FileExistsError:
-        raise BadInput(f"{args.dir} is not a folder. Name a folder, which need not exist yet.") from None
+        for name, source in files.items():
+            target = Path(args.dir).expanduser() / name
+            target.parent.mkdir(parents=True, exist_ok=True)
+            text.show([f"Wrote {target}" if _copy(source, target) else f"Kept {target}, which exists"])
+    except FileExistsError as error:
+        raise BadInput(f"{error.filename} is not a folder. Name a folder, which need not exist yet.") from None
     except BrokenPipeError:
         raise
     except (OSError, RuntimeError) as error:
@@ -38,10 +41,20 @@ def main(args: argparse.Namespace) -> int:
     return 0
 
 
-def _create(path: Path, content: bytes) -> bool:
+def _files(whole: bool) -> dict[Path, Path]:
+    """The files to copy, by their paths in the new folder."""
+    examples = IN_WHEEL if IN_WHEEL.is_dir() else IN_CLONE
+    if not whole:
+        return {Path(path.name): path for path in sorted(examples.glob("quickstart/inference/*.yaml"))}
+    paths = (path for path in sorted(examples.rglob("*")) if path.is_file() and path.parent.name != "__pycache__")
+    return {path.relative_to(examples.parent): path for path in paths}
+
+
+def _copy(source: Path, path: Path) -> bool:
     """Write a new file, whole or not at all. Return False if the name is taken."""
+    content, mode = source.read_bytes(), 0o666 | source.stat().st_mode & 0o111  # a script stays executable
     try:
-        with open(path, "xb") as file:
+        with open(path, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
             file.write(content)
     except FileExistsError:
         return False

@@ -14,7 +14,7 @@ from uni_agent.limits import collect_cycles_rarely
 from uni_agent.version import __version__
 
 COMMANDS = {
-    "init": "write the quickstart's task configs into a folder",
+    "init": "write the quickstart's task configs, or all examples, into a folder",
     "demo": "run a few bundled bugs in real sandboxes",
     "run": "run an agent on rows of tasks and score it",
     "run-verl": "run and score an agent on an engine that verl starts",
