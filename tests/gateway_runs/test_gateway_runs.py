@@ -91,15 +91,16 @@ async def test_a_failed_attempts_tokens_do_not_reach_the_retry_and_python_starts
 @pytest.mark.parametrize("wire", ["chat", "responses", "messages"])
 async def test_an_unreadable_call_is_counted_and_flagged_and_the_model_is_told(tmp_path, wire):
     broken = TOUCH.replace("<parameter=command>", "")
-    script = by_turn([broken, f"{broken}\n{TOUCH}", call_text("qwen3_coder", "submit").removeprefix("<tool_call>")])
+    submit = call_text("qwen3_coder", "submit")
+    script = by_turn([broken, f"{broken}\n{submit}", f"{broken}\n{TOUCH}", submit.removeprefix("<tool_call>")])
     space = Workspace(tmp_path, config={"name": "command", "agent": {"wire": wire}})
     async with ScriptedEngine(script) as engine:
         run = await asyncio.to_thread(space.finish, space.start(*gateway_flags(engine)))
     record = read(run, "record.json")
-    assert (run.outcomes, record["flags"], record["unreadable_calls"]) == (["resolved"], ["unreadable_call"], 2)
+    assert (run.outcomes, record["flags"], record["unreadable_calls"]) == (["resolved"], ["unreadable_call"], 3)
     assert_exact(only_trajectory(run), engine.records)
     told = load_tokenizer().decode(engine.records[-1].prompt)
-    assert "so nothing was run" in told and "so only the others were run" in told
+    assert "so nothing was run" in told and "so only the others were run" in told and "has not ended" in told
 
 
 @pytest.mark.slow

@@ -55,6 +55,13 @@ def test_a_malformed_call_is_an_observation(react, arguments):
     assert result["content"].startswith("Error") and turn["tool_calls"][0]["function"]["arguments"] == "{}"
 
 
+def test_a_submit_beside_a_malformed_call_does_not_end_the_episode(react):
+    hasty = Turn(calls=[Call(name="shell", arguments='{"command": "touch done'), Call(name="submit", arguments={})])
+    record, requests = react(replay(hasty, "touch done", SUBMIT))
+    assert (record["outcome"], record["stop_reason"], record["steps"]) == ("resolved", "submitted", 3)
+    assert "has not ended" in requests[1].body["messages"][-1]["content"]
+
+
 @pytest.mark.parametrize(
     ("agent", "then", "stop", "steps"),
     [

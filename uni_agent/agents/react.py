@@ -22,6 +22,10 @@ NOTES = {
     Ending.LOST_CALL: "The tool call in your last reply could not be read, so nothing was run. Call the tool again.",
 }
 ONE_OF_SEVERAL = "A tool call in your last reply could not be read, so only the others were run. Make that call again."
+NOT_ENDED = (
+    "Error: the session has not ended, because another tool call in this reply could not be read and was not run. "
+    "Make that call again, and then this one."
+)
 
 
 class ReactConfig(AgentConfig):
@@ -95,12 +99,15 @@ class ReactAgent(Agent[ReactConfig]):
 
     async def _act(self, episode: Episode, chat: Chat, tools: Toolbox, reply: Reply) -> Stop | None:
         results = []
+        incomplete = reply.unreadable_calls or any(call.problem for call in reply.calls)
         for call in reply.calls:
             started = time.monotonic()
             if call.problem:
                 seen = Observation(f"Error: the arguments of {call.name} were not used: {call.problem}. Call it again.")
             else:
                 seen = await tools.call(call.name, call.arguments)
+            if seen.ends_episode and incomplete:  # the model would hand in work that it only thinks it has done
+                seen = Observation(NOT_ENDED)
             episode.recorder.observe(call.id, seen.text, seconds=time.monotonic() - started)
             results.append(_result(call, seen.text))
             self._timeouts += seen.timed_out
