@@ -11,6 +11,8 @@ from hypothesis import strategies as st
 
 from tests.gateway import test_parsers
 from tests.gateway.families import BAR, FAMILIES, TOOLS
+from uni_agent.tools.editor import Editor
+from uni_agent.tools.toolbox import schema_of
 
 ONE, TWO = ("run", {"cmd": "ls -l", "n": 2}), ("run", {"cmd": "pwd"})
 QWEN, HERMES = FAMILIES["qwen3_coder"].calls(ONE), FAMILIES["hermes"].calls(ONE)
@@ -18,6 +20,8 @@ TAG = re.compile(r'<(?!\|")[^<>]+>|\[[A-Z_]+\]')
 NAMES_SOMETHING = re.compile(r"<arg_key>|=")  # without these tags, a call's meaning is not clear
 read = functools.partial(test_parsers.read, tools=TOOLS)
 families = pytest.mark.parametrize("parser", [each for each in FAMILIES if each != "poolside_v1"])
+with_prose = pytest.mark.parametrize("parser", [each for each in FAMILIES if each != "openai"])
+TAGGED, UNTAGGED = ["qwen3_coder", "glm45", "glm47", "minimax_m2", "deepseek_v41"], ["llama3_json", "llama4_pythonic"]
 
 
 def calls_in(found):
@@ -36,7 +40,7 @@ def test_any_one_tag_may_be_dropped_or_doubled(parser, times):
         found = read(sloppy, parser=parser)
         if times or not NAMES_SOMETHING.search(tag[0]):
             assert found == calls, sloppy
-        elif not re.search(r'[="]n[">]', tag[0]):  # without this tag, the text is a value that holds a closing tag
+        else:
             assert all(call in calls for call in calls_in(found)), sloppy
             assert found == calls or found[-1][0] == "unreadable", sloppy
 
@@ -53,6 +57,18 @@ def test_any_one_tag_may_be_dropped_or_doubled(parser, times):
         ("qwen3_coder", QWEN.replace("</parameter>", "</cmd>", 1)),
         ("qwen3_coder", QWEN.replace("</parameter>", "</parameter", 1)),
         ("qwen3_coder", QWEN.replace("</parameter>", "</parameter=cmd>", 1)),
+        ("qwen3_coder", QWEN.replace("\n</parameter>\n", "", 1)),
+        *(
+            ("qwen3_coder", QWEN.replace("<parameter=n>", left))
+            for left in ("n>", "=n>", "<n>", "parameter=n>", "<parameter=n", "<parameter n>", '<parameter name="n">')
+        ),
+        ("qwen3_coder", QWEN.replace("<parameter=n>\n2\n</parameter>", "<n>\n2\n</n>")),
+        ("minimax_m2", FAMILIES["minimax_m2"].calls(ONE).replace('<parameter name="n">', "<parameter=n>")),
+        (
+            "deepseek_v4",
+            FAMILIES["deepseek_v4"].calls(ONE).replace(f'{BAR}DSML{BAR}parameter name="n"', 'parameter name="n"'),
+        ),
+        ("glm47", FAMILIES["glm47"].calls(ONE).replace("<arg_key>n</arg_key>", "n")),
         ("glm47", re.sub(r"</?arg_\w+>", r"\g<0>\n\g<0>", FAMILIES["glm47"].calls(ONE))),
         ("hermes", HERMES.replace('"arguments"', '"parameters"')),
         ("hermes", HERMES.replace('"arguments"', '"why": "to look", "arguments"')),
@@ -102,13 +118,52 @@ def test_prose_stays_prose(parser, prose):
     assert read(prose, parser=parser) == [("text", prose)]
 
 
-@pytest.mark.parametrize("parser", [each for each in FAMILIES if each != "openai"])
+@with_prose
 def test_a_call_in_a_code_fence_is_text_but_a_fence_that_is_never_closed_hides_none(parser):
     call = FAMILIES[parser].calls(ONE).strip()
     shown = f"Like this:\n````xml\n{call}\n````"
     assert read(shown, parser=parser) == [("text", shown)]
     assert read(f"{shown}\n{call}", parser=parser) == [("text", shown), ONE]
     assert read(f"```sh\nls\n{call}", parser=parser) == [("text", "```sh\nls"), ONE]
+
+
+@with_prose
+def test_a_fence_that_the_model_left_open_is_not_closed_by_a_later_one(parser):
+    family, fenced = FAMILIES[parser], ("run", {"cmd": "cat <<END\n```\nEND"})
+    call = family.calls(ONE).strip()
+    for before in ("```sh\nls\n", "```sh\nls```\n", "~~~\nls\n", "```\nls\n```sh\npwd\n```\n"):
+        assert calls_in(read(f"{before}{call}\n{family.calls(fenced)}", parser=parser)) == [ONE, fenced]
+        later = read(f"{before}{call}\nThen:\n```sh\npwd\n```", parser=parser)
+        assert calls_in(later) == [ONE] or (parser in UNTAGGED and later[-1] == ("unreadable", 1))
+
+
+def test_a_call_that_a_fence_may_hide_is_never_taken_for_a_final_answer():
+    broken = QWEN.replace("<parameter=cmd>", "```")
+    for text in (f"```sh\nls\n{QWEN}\nThen:\n```\npwd\n```", f"```sh\nls\n{broken}"):
+        assert read(text) == [("text", text), ("unreadable", 1)]
+
+
+@with_prose
+def test_a_whole_call_that_is_quoted_is_text(parser):
+    one, two = (FAMILIES[parser].calls(*calls).strip() for calls in ([ONE], [ONE, TWO]))
+    quoted = [f"Write `{one}` for it.", f"`{two}`", f"``\n{one}\n``", f"So: ```xml\n{one}\n```", f"```\n{one}```"]
+    quoted += [
+        f'I could send "{one}".',
+        f"I could send {two}, but will not.",
+        f"So, e.g. {one} lists.",
+        f"> {one}\nSo.",
+    ]
+    for text in quoted:
+        assert read(text, parser=parser) == [("text", text)]
+        assert read(f"{text}\n{one}", parser=parser) == [("text", text), ONE]
+
+
+@pytest.mark.parametrize(
+    ("before", "after"),
+    [("I will run ", ""), ("I look. ", " and wait"), ("Run: ", " Done."), ("Fix `a\n", "\nand `b`"), ("Fix `a ", "")],
+)
+def test_a_call_beside_prose_is_still_a_call(before, after):
+    assert calls_in(read(before + QWEN + after)) == [ONE]
 
 
 @families
@@ -137,9 +192,13 @@ def test_what_may_be_meant_as_a_call_is_never_taken_for_a_final_answer(parser, t
     [
         ("qwen3_coder", QWEN.replace("<parameter=n>", "</tool_call>\n<parameter=n>")),
         ("qwen3_coder", QWEN.replace("<parameter=n>", "</function>\n<parameter=n>").removesuffix("</tool_call>")),
-        ("qwen3_coder", QWEN.replace("<parameter=n>", '<parameter name="n">')),
-        ("qwen3_coder", QWEN.replace("<parameter=n>", "<parameter=n")),
-        ("qwen3_coder", QWEN.replace("<parameter=n>", "<n>")),
+        ("qwen3_coder", QWEN.replace("<parameter=n>", "<parameter>")),
+        ("qwen3_coder", QWEN.replace("<parameter=n>\n2\n</parameter>", "2")),
+        ("qwen3_coder", QWEN.replace("<parameter=n>", "And then:\n<parameter=n>")),
+        ("qwen3_coder", QWEN.replace("<parameter=n>", "").replace("\n", "")),
+        ("qwen3_coder", QWEN.removeprefix("<tool_call>\n<function=run>\n")),
+        ("glm47", FAMILIES["glm47"].calls(ONE).replace("<arg_key>n</arg_key>", "")),
+        ("glm47", FAMILIES["glm47"].calls(ONE).replace("<arg_key>n</arg_key><arg_value>", "")),
         ("hermes", '<tool_call>{"name": "run", "arguments": {"cmd": "ls"}, "n": 2}</tool_call>'),
         ("hermes", '<tool_call>{"name": "run", "args": {"cmd": "ls"}}</tool_call>'),
         ("hermes", '<tool_call>{"name": "run", "arguments": {"cmd": "ls", "cmd": "pwd"}}</tool_call>'),
@@ -151,6 +210,36 @@ def test_what_may_be_meant_as_a_call_is_never_taken_for_a_final_answer(parser, t
 )
 def test_a_call_never_runs_without_an_argument_that_the_model_wrote(parser, text):
     assert read(text, parser=parser) == [("text", text), ("unreadable", 1)]
+
+
+@pytest.mark.parametrize("parser", TAGGED)
+def test_the_editors_text_is_not_taken_for_the_rest_of_the_value_before_it(parser):
+    def written(**more):
+        return FAMILIES[parser].calls(("str_replace_editor", {"command": "str_replace", "path": "/a", **more}))
+
+    tools = [schema_of(Editor)]
+    for key in ("path", "old_str", "new_str"):
+        opener = rf"<[^<>]*{key}[^<>]*>|<arg_key>{key}</arg_key>"
+        text = re.sub(opener, "", written(old_str="x = 1", new_str="x = 2"))
+        assert read(text, parser=parser, tools=tools) == [("text", text), ("unreadable", 1)]
+    for kept in ("<parameter>\n</parameter>\n<b>", "a\n  </parameter>\n  <parameter>\nb", "'</parameter></arg_value>'"):
+        assert read(written(file_text=kept), parser=parser, tools=tools)[0][1]["file_text"] == kept
+
+
+@pytest.mark.parametrize("parser", TAGGED)
+def test_a_reply_that_ends_after_a_value_is_a_call_only_if_it_is_not_cut_off_and_has_what_is_required(parser):
+    def until_its_value_ends(**arguments):
+        return re.match(r"(?s).*(parameter|arg_value)>", FAMILIES[parser].calls(("run", arguments)))[0]
+
+    assert read(until_its_value_ends(cmd="pwd"), parser=parser) == [TWO]
+    assert read(until_its_value_ends(cmd="pwd"), parser=parser, cut=True) == []
+    assert read(half := until_its_value_ends(n=2), parser=parser) == [("text", half), ("unreadable", 1)]
+    assert calls_in(read(FAMILIES[parser].calls(("run", {"n": 2})), parser=parser)) == [("run", {"n": 2})]
+
+
+def test_a_reply_that_stops_in_a_value_is_not_ended_by_a_tag_in_that_value():
+    half = QWEN.partition("ls -l")[0] + "grep '</tool_call>' fi"
+    assert read(half) == [("text", half), ("unreadable", 1)]
 
 
 def test_a_value_with_no_closing_tag_keeps_its_own_last_element():
@@ -201,6 +290,8 @@ def test_the_time_is_linear_in_a_reply_that_repeats_itself(parser):
     cases = [("", whole[:end] + "\n") for end in ends] + [("", whole + "\n")]
     cases += [(whole[:a], whole[a:b]) for a, b in itertools.pairwise(ends)]
     cases += [(start, each) for start in ("", whole.partition("ls -l")[0]) for each in (" ", "\n", "[", "`", "a")]
+    if parser == "qwen3_coder":  # prose is read in one way for all
+        cases += [(f"`a {whole}", each) for each in ("```a\n", "``` ", "~~~ ", f"a {whole} a", f"`{whole}`", whole)]
     for start, repeated in cases:
         short, long = (start + repeated * (size // len(repeated)) for size in (10_000, 100_000))
         assert any(seconds(parser, long) < 30 * seconds(parser, short) + 0.01 for _ in range(3)), (start, repeated)

@@ -7,11 +7,14 @@ from collections.abc import Iterator
 
 from uni_agent.gateway.conversation import Call
 from uni_agent.gateway.parsers.base import Found, Parser, Schemas, any_of, skip
+from uni_agent.gateway.parsers.shown import Code, begins_line, line_before
 
 _MAX_FAILURES = 128  # after so many openers that began no call, the rest is text: each may have scanned to the end
-_CODE_MARK = re.compile(r"(?P<fence>^[ \t]{0,16}(?:`{3,}|~{3,})(?![^\n`]*`))|`+|\n", re.MULTILINE)
 _SPACE = re.compile(r"\s*")
 _LINE_END = re.compile(r"[ \t]*(?:\r?\n|\Z)")
+_SENTENCE_END = re.compile(r"(?<!e\.g)(?<!i\.e)[.!?\u3002\uff01\uff1f]\Z")
+_SENTENCE_GOES_ON = re.compile(r"""[ \t]*+(?:(?![A-Z])[^\W\d]|[.,;:!?()*"'\u2019\u201d\u3002\uff0c])""")
+_QUOTATION = re.compile(r"[ >]*>")
 
 
 class Answer:
@@ -20,37 +23,90 @@ class Answer:
         self.unreadable = 0  # the calls that were tried and cannot be read; they stay text
         self._parser, self._schemas, self._openers, self._text, self._cut = parser, schemas, openers, text, cut
         self._last_end = text.rfind(parser.end) if parser.end else -1
-        self._last_fence = max(text.rfind("```"), text.rfind("~~~"))
-        self._prose_read = 0
-        self._fence = self._inline = ""  # the marks that opened the code which the prose is in, if any
+        self._last_mark = max(text.rfind("`"), text.rfind("~"))
+        self._blocks: dict[int, Found | None] = {}
+        self._code: Code | None = None
 
     def pieces(self, at: int) -> Iterator[str | Call]:
         """The text and the calls from `at` on."""
         text, given, failures, block_end = self._text, at, 0, -1
         while failures < _MAX_FAILURES and (opener := self._openers.search(text, at)):
             start, at = opener.span()
-            self._read_prose(start)
             tagged = text.startswith(self._parser.start, start)
-            begins_line = start == block_end or self._begins_line(start)
-            if not (tagged or self._last_end > start or (begins_line and not self._parser.needs_a_tag)):
+            begins = start == block_end or begins_line(text, start)
+            if not self._may_open(start, tagged, begins):
                 continue
-            found = self._parser.read_block(text, start, self._schemas)
-            if self._is_in_code(found.end if found else at):
+            found = self._block(start)
+            if code := self._code_around(start, found):
+                self.unreadable += bool(found and begins and found.closed and not code.balanced)
                 at, failures = found.end if found else at, failures + (not found)
-            elif found and self._stands_alone(found, tagged, begins_line):
+            elif found and not begins and (end := self._mention_end(start, found)):
+                at = end
+            elif found and self._stands_alone(found, tagged, begins):
                 yield text[given:start]
                 yield from found.calls
-                given = at = self._prose_read = found.end
-                block_end, self._inline = skip(_SPACE, text, at), ""
-            elif self._cut and self._last_end < start and (tagged or self._is_attempt(start, at, tagged, begins_line)):
+                given = at = found.end
+                block_end = skip(_SPACE, text, at)
+            elif self._cut and self._last_end < start and (tagged or self._is_attempt(start, at, tagged, begins)):
                 yield text[given:start]
                 return  # a call that was cut off is dropped
             else:
                 failures += 1
-                if (tagged or begins_line or not found) and self._is_attempt(start, at, tagged, begins_line):
+                if (tagged or begins or not found) and self._is_attempt(start, at, tagged, begins):
                     self.unreadable += 1
                     at = self._after_attempt(at)
         yield text[given:]
+
+    def _may_open(self, start: int, tagged: bool, begins_line: bool) -> bool:
+        return tagged or self._last_end > start or (begins_line and not self._parser.needs_a_tag)
+
+    def _block(self, start: int) -> Found | None:
+        if start not in self._blocks:
+            self._blocks[start] = self._parser.read_block(self._text, start, self._schemas)
+        return self._blocks[start]
+
+    def _code_around(self, start: int, found: Found | None) -> Code | None:
+        """The answer's code, if `start` is in it."""
+        if self._last_mark < (found.end if found else start):
+            return None
+        self._code = self._code or Code(self._text, self._prose())
+        return self._code if start in self._code else None
+
+    def _prose(self) -> Iterator[tuple[int, int]]:
+        """The spans of the text that are in no block, be it a readable or a broken one."""
+        text, begun, at, failures = self._text, 0, 0, 0
+        while failures < _MAX_FAILURES and (opener := self._openers.search(text, at)):
+            start, at = opener.span()
+            if self._may_open(start, text.startswith(self._parser.start, start), begins_line(text, start)):
+                found = self._block(start)
+                failures += not found
+                if end := found.end if found else self._broken_end(start, at):
+                    yield begun, start
+                    begun = at = end
+        yield begun, len(text)
+
+    def _broken_end(self, start: int, after: int) -> int | None:
+        """Where a block ends that cannot be read, if it begins as a call does and its end tag ends a line."""
+        parser, text = self._parser, self._text
+        if self._last_end < start or not parser.begins_a_call(text, start, self._schemas):
+            return None
+        end = self._after_attempt(after)
+        closed = text.startswith(parser.end, end) and _LINE_END.match(text, end + len(parser.end))
+        return end if closed else None
+
+    def _mention_end(self, start: int, found: Found) -> int | None:
+        """Where a series of blocks ends, if it is in the middle of a sentence, or in a Markdown quotation."""
+        text, end = self._text, found.end
+        before = line_before(text, start)
+        if _QUOTATION.fullmatch(before) and text[start - 1] == " ":
+            return end
+        if _SENTENCE_END.search(before):
+            return None
+        while self._openers.match(text, after := skip(_SPACE, text, end)):
+            if not (following := self._block(after)):
+                return None
+            end = following.end
+        return end if _SENTENCE_GOES_ON.match(text, end) else None
 
     def _stands_alone(self, found: Found, tagged: bool, begins_line: bool) -> bool:
         """Whether a block is meant as calls. One that lacks its end tag must not be part of a sentence."""
@@ -91,25 +147,3 @@ class Answer:
         at = skip(re.compile(rf"(?:\s*{re.escape(parser.start)})*"), text, at)
         following = any_of(filter(None, (parser.start, parser.end))).search(text, at)
         return following.start() if following else len(text)
-
-    def _begins_line(self, at: int) -> bool:
-        before = self._text[max(0, at - 32) : at].rstrip(" \t")
-        return not before or before.endswith("\n")
-
-    def _read_prose(self, until: int) -> None:
-        for mark in _CODE_MARK.finditer(self._text, self._prose_read, until):
-            written = mark[0].lstrip(" \t")
-            if mark["fence"]:
-                self._fence = written if not self._fence else "" if written.startswith(self._fence) else self._fence
-            elif written == "\n":
-                self._inline = ""
-            elif not self._fence:
-                self._inline = written if not self._inline else "" if written == self._inline else self._inline
-        self._prose_read = until
-
-    def _is_in_code(self, end: int) -> bool:
-        """Whether the text that ends at `end` is shown as code. A fence or a backtick that is never closed is none."""
-        if self._fence:
-            return self._last_fence >= end
-        mark = self._inline and _CODE_MARK.search(self._text, end, end + 1000)
-        return bool(mark and mark[0] == self._inline)

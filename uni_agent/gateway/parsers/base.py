@@ -64,6 +64,10 @@ class Parser:
     def begins_a_call(self, text: str, at: int, schemas: Schemas) -> bool:
         return bool(self._head.match(text, self._after_start(text, at)))
 
+    def is_headless(self, text: str) -> bool:
+        """Whether this text ends as a call does, though nothing in it opens one."""
+        return False
+
     def _after_start(self, text: str, at: int) -> int:
         return skip(self._opening, text, at)
 

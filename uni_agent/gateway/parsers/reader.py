@@ -85,6 +85,8 @@ class Reader:
                     self._emit(piece)
                 else:
                     self._emit_call(piece)
+        elif self._openers:
+            self.unreadable += self._parser.is_headless("".join(self._answer))
         if self._space and not (self.reasoning or self._after_call or (self._cut and self._state == self._held)):
             self._events.append(TextDelta("text", self._space))
         if self._thoughts and self._openers and not (self._answered or cut):
@@ -95,7 +97,8 @@ class Reader:
     def _read(self, text: str, at: int) -> list[str | Call]:
         answer = Answer(self._parser, self._schemas, markers(*self._openers).pattern, text, self._cut)
         pieces = list(answer.pieces(at))
-        self.unreadable += answer.unreadable
+        texts = [text[:at] + str(pieces[0]), *(piece for piece in pieces[1:] if isinstance(piece, str))]
+        self.unreadable += answer.unreadable or sum(map(self._parser.is_headless, texts))
         return pieces
 
     def _take_until(self, *texts: str) -> tuple[str, str]:

@@ -4,17 +4,29 @@ from __future__ import annotations
 
 import re
 from collections.abc import Container, Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 from uni_agent import jsontext
 from uni_agent.gateway.conversation import Call, Json
 from uni_agent.gateway.parsers import values
 from uni_agent.gateway.parsers.base import NAME, Parser, Schemas
+from uni_agent.gateway.parsers.shown import begins_line
 
 _MAX_UNCLOSED = 8  # tags inside a value, after which the search for their closing tags is given up
 _WORD = r"[^<>\n]{1,256}"
 _MISSPELT_END = re.compile(r"</(?P<word>\w{1,64})[^<>\n]{0,64}+>?\s*\Z")
+_DAMAGED = (
+    r"""\s*+(?:<?[^<>/\n=]{0,16}param\w{0,8}(?: name)?[=:> ]|[<=]{1,2}|(?=\w{1,64}>))"""
+    r"""["']?(?P<key>[\w.-]{1,64}+)["']?(?: \w{1,16}="\w{1,16}")?(?:>|(?=\n))"""
+)
+_NEW_VALUE = re.compile(r"\n(?!</)")
 _QUOTED = r"""["']?(?P<{}>[^<>\n"']{{1,256}})["']?"""
+
+
+class _Value(NamedTuple):
+    text: str
+    closed: bool  # by its closing tag
+    parameter: re.Match[str]  # its opening tag
 
 
 class Tagged(Parser):
@@ -25,6 +37,8 @@ class Tagged(Parser):
     parameter: str  # opens a value, and has the group `key`
     parameter_end: str
     loose_parameter = ""  # a wider form of `parameter`, for where one is expected
+    damaged_parameter = _DAMAGED  # what is left of `parameter`, if it still has the `key`
+    element = r"<[^<>/\s]{0,16} ?parameter\b"  # whatever else `parameter_end` may close, as in an XML file
     nested = ""  # shows that another call opens, if `function` does not
 
     def __init__(self) -> None:
@@ -39,9 +53,13 @@ class Tagged(Parser):
         self._parameter = re.compile(rf"\s*(?P<tag>{parameter})(?:\s*(?P=tag))?")
         self._call_end = re.compile(rf"(?=\s*{end})|\s*{done}|(?={after_call})")
         self._stray_parameter = re.compile(rf"(?:\s*(?:{self.function_end}|{end})){{0,8}}\s*{self.parameter}")
-        self._misspelt_parameter = re.compile(
-            rf"{self.parameter_end}\s*+(?!{_unnamed(self.parameter)})<(?:[^<>\n=]{{1,32}}=[\"']?)?(?P<key>\w{{1,64}})"
-        )
+        self._ended = re.compile(rf"\s*(?:{self.function_end}|{end})")
+        self._nameless = re.compile(rf"\s*(?:{self.element}|<arg_key>)")
+        self._tail = re.compile(rf"{self.parameter_end}\s*{self.function_end}(?:\s*{end})?\Z")
+        self._any_head = re.compile(f"{start}|{nested}")
+        self._closing_tag = re.compile(self.parameter_end)
+        self._paired = re.compile(rf"(?P<close>{self.parameter_end})|{self.element}")
+        self._damaged = re.compile(self.damaged_parameter)
         self._after_call = re.compile(after_call)
         self._after_value = re.compile(after_value)
         self._after_doubled = re.compile(rf"(?:\s*{self.parameter_end}){{0,3}}{after_value}")
@@ -55,32 +73,74 @@ class Tagged(Parser):
         if not function or not (name := function["name"].strip()):
             return None
         schema, at = schemas.get(name, {}), function.end()
-        arguments: Json = {}
-        written: dict[str, str] = {}
+        keys = values.properties(schema).keys()
+        written: dict[str, _Value] = {}
         while parameter := self._parameter.match(text, at):
             key = parameter["key"].strip()
-            if not (ends := self._value_end(text, parameter.end(), values.properties(schema).keys() - {key})):
+            if not (ends := self._value_end(text, parameter.end(), keys - {key})):
                 return None
             value, at = text[parameter.end() : ends[0]], ends[1]
-            if ends[0] == at:
-                value = _without_misspelt_end(value, key)
-            if written.get(key, "").strip() not in ("", value.strip()):
+            if key in written and written[key].text.strip() not in ("", value.strip()):
                 return None  # two values for one key
-            written[key] = value
-            arguments[key] = self.value(self.trim(value, closed=ends[0] < at), parameter, schema)
+            written[key] = _Value(value, ends[0] < at, parameter)
         end = self._call_end.match(text, at)
         if not end or self._stray_parameter.match(text, at):
             return None  # if it was closed before its last parameter, it must not run without that one
-        swallowed = {tag["key"] for value in written.values() for tag in self._misspelt_parameter.finditer(value)}
-        if swallowed & (values.properties(schema).keys() - arguments.keys()):
-            return None
-        return Call(name, arguments), end.end()
+        if not self._ended.match(text, at) and values.required(schema) - written.keys():
+            return None  # it was given up halfway
+        arguments = self._arguments(written, schema)
+        return None if arguments is None else (Call(name, arguments), end.end())
+
+    def is_headless(self, text: str) -> bool:
+        tail = text.rstrip()[-128:]
+        return tail.endswith(">") and bool(self._tail.search(tail)) and not self._any_head.search(text)
 
     def trim(self, text: str, closed: bool) -> str:
         return text if closed else text.removesuffix("\n")
 
     def value(self, text: str, parameter: re.Match[str], schema: Json) -> Any:
         return values.by_schema(text, parameter["key"].strip(), schema)
+
+    def _arguments(self, written: dict[str, _Value], schema: Json) -> Json | None:
+        """A value runs on past its closing tag if the next opening tag is damaged or missing. If what is left of that
+        tag names a key, the two values are parted. If not, the call cannot be read."""
+        arguments: Json = {}
+        missing = values.properties(schema).keys() - written.keys()
+        for key, (text, closed, parameter) in written.items():
+            while stray := self._stray_end(text):
+                damaged = _is_placed_as_a_tag(text, stray.start()) and self._damaged.match(text, stray.end())
+                if not (damaged and damaged["key"] in missing):
+                    if not closed or self._ends_a_value(text, stray, missing, schema):
+                        return None
+                    break
+                arguments[key] = self.value(self.trim(text[: stray.start()], closed=True), parameter, schema)
+                key, text, parameter = damaged["key"], text[damaged.end() :], damaged
+                missing.remove(key)
+            text = text if closed else without_misspelt_end(text, key)
+            arguments[key] = self.value(self.trim(text, closed), parameter, schema)
+        return arguments
+
+    def _stray_end(self, value: str) -> re.Match[str] | None:
+        """The first closing tag in a value that closes nothing in it."""
+        depth = 0
+        for tag in self._paired.finditer(value) if self._closing_tag.search(value) else ():
+            depth += -1 if tag["close"] else 1
+            if depth < 0:
+                return tag
+        return None
+
+    def _ends_a_value(self, text: str, stray: re.Match[str], missing: set[str], schema: Json) -> bool:
+        """Whether what follows a closing tag may be the value of a missing key. If not, the tag is part of the text.
+
+        Any text fits a string, so for an optional one the tag must also stand as the template would put it."""
+        rest = self._closing_tag.split(text[stray.end() :], maxsplit=1)[0]
+        placed = _is_placed_as_a_tag(text, stray.start())
+        return any(
+            key in values.required(schema)
+            or not isinstance(values.by_schema(rest, key, schema), str)
+            or (placed and (self._nameless.match(rest) or (rest.startswith("\n") and values.takes_text(key, schema))))
+            for key in missing
+        )
 
     def _value_end(self, text: str, start: int, keys: Container[str]) -> tuple[int, int] | None:
         """Where a value ends, and where its closing tag does.
@@ -102,14 +162,17 @@ class Tagged(Parser):
                 likely = likely or ((at, after.end()) if after and not open_calls else None)
                 open_values = max(open_values - 1, 0)
             elif kind == "open":
-                if not open_calls and (begins_line or (not on_own_lines and tag["key"].strip() in keys)):
+                placed = not on_own_lines or _NEW_VALUE.match(text, tag.end())
+                if not open_calls and (begins_line or (placed and tag["key"].strip() in keys)):
                     likely = likely or (at, at)
                 open_values += 1
             elif kind == "call":
                 open_calls += 1
             elif open_calls:
                 open_calls -= 1
-            elif tag[0].endswith(self.end) or self._after_call.match(text, tag.end()):
+            elif self._after_call.match(text, tag.end()) or (
+                tag[0].endswith(self.end) and (begins_line or likely or text.startswith("\n", tag.end()))
+            ):
                 if likely and not call_ended:
                     break
                 likely, call_ended = likely or (at, at), True
@@ -118,7 +181,12 @@ class Tagged(Parser):
         return likely
 
 
-def _without_misspelt_end(value: str, key: str) -> str:
+def _is_placed_as_a_tag(value: str, at: int) -> bool:
+    """A template indents no tag, and puts it on a line of its own if the value began on one."""
+    return value[at - 1 : at] == "\n" or not (value.startswith("\n") or begins_line(value, at))
+
+
+def without_misspelt_end(value: str, key: str) -> str:
     """Where a value lacks its closing tag, the model may have written another, such as </command> or </parameters>."""
     tag = _MISSPELT_END.search(value)
     if tag and (tag["word"] == key or tag["word"].startswith(("param", "arg_"))) and f"<{tag['word']}" not in value:
@@ -157,7 +225,8 @@ class Glm(Tagged):
         r"(?:(?:\n?</arg_key>){0,2}\s*+<arg_value>(?:\n?<arg_value>)?|</arg_key>(?:\n?</arg_key>)?\n?)"
     )
     loose_parameter = parameter.replace(r"(?:<arg_key>\n?){1,2}", r"(?:(?:<arg_key>\n?){1,2}|(?=\w{1,64}</arg_key>))")
-    parameter_end = "</arg_value/?>"
+    parameter_end, element = "</arg_value/?>", "<arg_value>"
+    damaged_parameter = r"\s*+(?P<key>[\w.-]{1,64})\s*<arg_value>"
     head = rf"{NAME}(?:\s*</?arg_|\n|[({{])|\{{|\w{{1,256}}</tool_call>\s*\Z"
 
     def bare_openers(self, names: Iterable[str]) -> list[str]:
@@ -197,12 +266,13 @@ class DeepSeekV4(Tagged):
         return [f'<{self.mark}invoke name="{name}">' for name in names]
 
     def value(self, text: str, parameter: re.Match[str], schema: Json) -> Any:
-        if parameter["string"] == "false":
+        string = parameter.groupdict().get("string")
+        if string == "false":
             try:
                 return jsontext.loads(text)
             except ValueError:
                 pass
-        return text if parameter["string"] == "true" else super().value(text, parameter, schema)
+        return text if string == "true" else super().value(text, parameter, schema)
 
 
 class DeepSeekV32(DeepSeekV4):

@@ -43,24 +43,41 @@ def properties(schema: Json) -> Json:
     return found if isinstance(found, dict) else {}
 
 
+def required(schema: Json) -> set[str]:
+    found = schema.get("required")
+    return {key for key in found if isinstance(key, str)} if isinstance(found, list) else set()
+
+
 def by_schema(text: str, key: str, schema: Json) -> Any:
-    return _convert(text, _types(properties(schema).get(key), schema))
+    return convert(text, types_of(properties(schema).get(key), schema))
 
 
-def _types(schema: Any, root: Json) -> set[str]:
+def takes_text(key: str, schema: Json) -> bool:
+    types = types_of(properties(schema).get(key), schema)
+    return not types or "string" in types
+
+
+def types_of(schema: Any, root: Json) -> set[str]:
     """The JSON types that a parameter's schema allows."""
     found: set[str] = set()
-    waiting, followed = [schema], set()
-    while waiting:
-        node = waiting.pop()
-        if not isinstance(node, dict):
-            continue
+    for node in alternatives(schema, root):
         named = node.get("type")
         found.update(each for each in (named if isinstance(named, list) else [named]) if isinstance(each, str))
         if named is None and isinstance(node.get("enum"), list):
             found.update(_TYPES.get(type(each), "null") for each in node["enum"])
         if node.get("nullable") is True:
             found.add("null")
+    return found
+
+
+def alternatives(schema: Any, root: Json) -> list[Json]:
+    """A schema, and all that it combines or refers to."""
+    found, waiting, followed = [], [schema], set()
+    while waiting:
+        node = waiting.pop()
+        if not isinstance(node, dict):
+            continue
+        found.append(node)
         for key in ("anyOf", "oneOf", "allOf"):
             waiting += node[key] if isinstance(node.get(key), list) else []
         if isinstance(reference := node.get("$ref"), str) and reference not in followed:
@@ -72,7 +89,7 @@ def _types(schema: Any, root: Json) -> set[str]:
     return found
 
 
-def _convert(text: str, types: set[str]) -> Any:
+def convert(text: str, types: set[str]) -> Any:
     """Convert `text` to one of `types`. If it fits none it stays a string, and the tool reports the error."""
     if types <= {"string"}:
         return text
