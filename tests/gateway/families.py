@@ -12,10 +12,11 @@ from dataclasses import dataclass
 from tests.support import qwen
 
 BAR, LOW = "\uff5c", "\u2581"
+M3 = "]<]minimax[>["
 DEEPSEEK_STOP = f"<{BAR}end{LOW}of{LOW}sentence{BAR}>"
 MARKER = re.compile(
     rf"<\|[\w\"]+\|?>|<\w+\|>|<{BAR}[\w{LOW}]+{BAR}>|{BAR}DSML{BAR}|\[/?[A-Z_]{{4,}}\]|\]~!?b[\[\]]|\[e~\["
-    r"|</?(?:think|tool_call|tool_response|arg_key|arg_value|minimax:tool_call|assistant|s)>|<(?:start|end)_of_\w+>"
+    rf"|{re.escape(M3)}|</?(?:think|mm:think|tool_call|tool_response|arg_key|arg_value|minimax:tool_call|assistant|s)>|<(?:start|end)_of_\w+>"
 )
 PROPERTIES = {
     "cmd": {"type": "string", "description": "A command."},
@@ -63,6 +64,13 @@ def gemma(value):
     return f'<|"|>{value}<|"|>' if isinstance(value, str) else dumps(value)
 
 
+def elements(value):
+    if not isinstance(value, dict | list):
+        return plain(value)
+    pairs = value.items() if isinstance(value, dict) else [("item", inner) for inner in value]
+    return "".join(f"{M3}<{key}>{elements(inner)}{M3}</{key}>" for key, inner in pairs)
+
+
 def python(write):
     return lambda name, arguments, _: f"{name}({', '.join(f'{k}={write(v)}' for k, v in arguments.items())})"
 
@@ -77,6 +85,7 @@ class Family:
     think: tuple[str, str] = ("<think>", "</think>")
     several: bool = True  # calls in one reply
     answer: str = ""  # what comes before an answer
+    tag: str = r'<(?!\|")[^<>]+>|\[[A-Z_]+\]'  # a pattern of its tags
 
     def calls(self, *calls):
         before, between, after = self.block
@@ -183,6 +192,15 @@ FAMILIES = {
         ("<minimax:tool_call>\n", "", "</minimax:tool_call>"),
         ("[e~[",),
     ),
+    "minimax_m3": Family(
+        "MiniMax M3",
+        "our_minimax_m3",
+        lambda name, arguments, _: f'{M3}<invoke name="{name}">{elements(arguments)}{M3}</invoke>\n',
+        (f"{M3}<tool_call>\n", "", f"{M3}</tool_call>"),
+        ("[e~[",),
+        ("<mm:think>", "</mm:think>"),
+        tag=rf"{re.escape(M3)}<[^<>]+>",
+    ),
     "olmo3": Family("OLMo 3", "olmo.*", python(dumps), ("<function_calls>", "\n", "</function_calls>")),
     "lfm2": Family("LFM2", "lfm.*", python(repr), ("<|tool_call_start|>[", ", ", "]<|tool_call_end|>")),
     "llama4_pythonic": Family("Llama 4", "our_llama4", python(repr), ("[", ", ", "]"), ("<|eot|>",)),
@@ -226,6 +244,12 @@ OUR_TEMPLATES = {
         "{{ c.function.name }}({% for k, v in c.function.arguments.items() %}{{ k }}={{ v | tojson }},{% endfor %})",
     ),
     "our_minimax_m2": _our_template("minimax_m2", "]~b]ROLE:", _invoke("")),
+    "our_minimax_m3": _our_template(
+        "minimax_m3",
+        "]~b]ROLE:",
+        M3 + '<invoke name="{{ c.function.name }}">{% for k, v in c.function.arguments.items() %}'
+        f"{M3}<{{{{ k }}}}>{{{{ v }}}}{M3}</{{{{ k }}}}>{{% endfor %}}{M3}</invoke>",
+    ),
 }
 OTHER_STOPS = {"inkling": ("<|content_model_end_sampling|>",), "muse": ("<|eot|>",)}
 

@@ -10,7 +10,7 @@ import pytest
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
-from tests.gateway.families import FAMILIES, TOOLS, parser_of, stand_in, template_names
+from tests.gateway.families import FAMILIES, TOOLS, parser_of, plain, stand_in, template_names
 from tests.gateway.test_parsers import read
 from tests.support.cluster import Network
 from tests.support.servers import SOURCES, server_python
@@ -37,11 +37,23 @@ def generated_replies():
     return made
 
 
+def with_texts(given):
+    """MiniMax M3's elements have no type but the schema's, and the schema gives none to what `more` holds."""
+
+    def texts_in(value):
+        if isinstance(value, dict) and value:
+            return {key: texts_in(each) for key, each in value.items()}
+        return plain(value)
+
+    return given | ({"more": texts_in(given["more"])} if given.get("more") else {})
+
+
 @pytest.fixture(scope="module")
 def compared(tmp_path_factory):
     """For each parser: the calls, their text, and what vLLM read. It runs once, where nothing can be downloaded."""
     folder, replies, python = tmp_path_factory.mktemp("vllm"), generated_replies(), server_python("vllm")
     calls = {name: [each[: 1 + family.several] for each in replies] for name, family in FAMILIES.items()}
+    calls["minimax_m3"] = [[(name, with_texts(given)) for name, given in each] for each in replies]
     templates = {parser_of(name): name for name in template_names()} | {"mistral": "mistral_large_4_v2"}
     cases = {
         name: (str(stand_in(folder / name, templates[name])), [family.calls(*each) for each in calls[name]])

@@ -23,7 +23,7 @@ from uni_agent.model.dialects import BY_ROUTE
 DOC = ROOT / "docs/model-families.md"
 FIRST, SECOND = ("run", {"cmd": "echo 'é'\n", "n": 2}), ("run", {"cmd": "123"})
 ONE_OF_EACH = ["glm4moe", "glm5_3", "gptoss", "deepseekv4_1_flash_1017", "deepseekv3_v5", "gemma4_v10", "llama3_1"]
-ONE_OF_EACH += ["mistral_large_4_v2", "olmo3_instruct", "our_kimi_k2", "our_minimax_m2"]
+ONE_OF_EACH += ["mistral_large_4_v2", "olmo3_instruct", "our_kimi_k2", "our_minimax_m2", "our_minimax_m3"]
 
 
 class Conversation:

@@ -4,6 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from tests.gateway.families import FAMILIES, M3
 from tests.gateway.rig import LS, TOOLS, template
 from tests.support import qwen
 from uni_agent.errors import BadInput
@@ -70,6 +71,36 @@ def test_a_parameter_is_converted_by_its_schema(schema, text, value):
 def test_a_malformed_call_stays_text_and_spares_the_next(parser, bad):
     good = qwen.call_text("qwen3" if parser == "hermes" else "qwen3_coder", LISTED[0], **LISTED[1])
     assert read(f"So:\n{bad}\n{good}", parser=parser) == [("text", f"So:\n{bad}"), LISTED, ("unreadable", 1)]
+
+
+@pytest.mark.parametrize(
+    ("schema", "value"),
+    [
+        ({"type": "array", "items": {"type": "array", "items": {"$ref": "#/$defs/n"}}}, [[1, 2], [], [2]]),
+        ({"anyOf": [{"type": "array", "items": {"properties": {"a": {"type": "boolean"}}}}]}, [{"a": True, "b": "1"}]),
+        ({"type": "object", "additionalProperties": {"type": "number"}}, {"item": 0.5}),
+        ({"type": "array"}, ["a"]),
+        ({"type": "object"}, {}),
+        ({"type": "string"}, "<item>\n</item></invoke></tool_call>\n"),
+        (None, {"a": ["1", " "]}),
+    ],
+)
+def test_minimax_m3s_elements_nest_and_are_converted_by_their_schemas(schema, value):
+    parameters = {"properties": {"item": schema}, "$defs": {"n": {"enum": [1, 2]}}}
+    text, tools = (
+        FAMILIES["minimax_m3"].calls(("f", {"item": value})),
+        [{"function": {"name": "f", "parameters": parameters}}],
+    )
+    assert repr(read(text, parser="minimax_m3", tools=tools)) == repr([("f", {"item": value})])
+
+
+def test_elements_that_nest_too_deeply_are_unreadable():
+    text = FAMILIES["minimax_m3"].calls(("bash", {"a": f"{M3}<b>" * 2000 + f"{M3}</b>" * 2000}))
+    assert read(text, parser="minimax_m3") == [("text", text), ("unreadable", 1)]
+
+
+def test_a_reply_may_begin_by_closing_reasoning_that_it_never_opened():
+    assert read(*"</mm:think>\nDone.", parser="minimax_m3") == [("text", "Done.")]
 
 
 def test_half_a_call_is_dropped_only_at_a_cut_off():

@@ -16,8 +16,7 @@ from uni_agent.tools.toolbox import schema_of
 
 ONE, TWO = ("run", {"cmd": "ls -l", "n": 2}), ("run", {"cmd": "pwd"})
 QWEN, HERMES = FAMILIES["qwen3_coder"].calls(ONE), FAMILIES["hermes"].calls(ONE)
-TAG = re.compile(r'<(?!\|")[^<>]+>|\[[A-Z_]+\]')
-NAMES_SOMETHING = re.compile(r"<arg_key>|=")  # without these tags, a call's meaning is not clear
+NAMES_SOMETHING = re.compile(r"<arg_key>|=|<cmd>|<n>")  # without these tags, a call's meaning is not clear
 read = functools.partial(test_parsers.read, tools=TOOLS)
 families = pytest.mark.parametrize("parser", [each for each in FAMILIES if each != "poolside_v1"])
 with_prose = pytest.mark.parametrize("parser", [each for each in FAMILIES if each != "openai"])
@@ -34,7 +33,7 @@ def test_any_one_tag_may_be_dropped_or_doubled(parser, times):
     family = FAMILIES[parser]
     calls = [ONE, TWO][: 1 + family.several]
     written = family.calls(*calls)
-    for tag in TAG.finditer(written):
+    for tag in re.finditer(family.tag, written):
         before, after = written[: tag.start()], written[tag.end() :]
         sloppy = before + tag[0] * times + (after.removeprefix("\n") if before.endswith("\n") and not times else after)
         found = read(sloppy, parser=parser)
@@ -88,7 +87,7 @@ def test_other_forms_whose_meaning_is_clear(parser, text):
 def test_a_value_may_hold_tags_fences_and_whole_calls(parser):
     family = FAMILIES[parser]
     example = family.calls(TWO).replace('<|"|>', "")  # nothing can quote Gemma's quotation mark
-    tags = [f"grep '{tag}' file" for tag in TAG.findall(example)]
+    tags = [f"grep '{tag}' file" for tag in re.findall(family.tag, example)]
     for value in [*tags, "```sh\nls\n```", "```", f"cat <<END\n{example}\n{example}\nEND"]:
         call = ("run", {"cmd": value, "n": 2})
         assert read(f"So.\n{family.calls(call, TWO)}", parser=parser) == [("text", "So."), call, TWO]
@@ -226,10 +225,10 @@ def test_the_editors_text_is_not_taken_for_the_rest_of_the_value_before_it(parse
         assert read(written(file_text=kept), parser=parser, tools=tools)[0][1]["file_text"] == kept
 
 
-@pytest.mark.parametrize("parser", TAGGED)
+@pytest.mark.parametrize("parser", [*TAGGED, "minimax_m3"])
 def test_a_reply_that_ends_after_a_value_is_a_call_only_if_it_is_not_cut_off_and_has_what_is_required(parser):
     def until_its_value_ends(**arguments):
-        return re.match(r"(?s).*(parameter|arg_value)>", FAMILIES[parser].calls(("run", arguments)))[0]
+        return re.match(r"(?s).*(parameter|arg_value|/cmd|/n)>", FAMILIES[parser].calls(("run", arguments)))[0]
 
     assert read(until_its_value_ends(cmd="pwd"), parser=parser) == [TWO]
     assert read(until_its_value_ends(cmd="pwd"), parser=parser, cut=True) == []
@@ -254,7 +253,7 @@ def test_a_stop_text_counts_outside_a_call_and_not_inside():
 def pieces_of(parser):
     family = FAMILIES[parser]
     whole = family.calls(ONE)
-    parts = [part for part in re.split(r"(<[^<>]+>|\[[A-Z_]+\])", whole) if part]
+    parts = [part for part in re.split(f"({family.tag}|<[^<>]+>)", whole) if part]
     return [whole, *parts, *family.think, family.answer, "\n", " ", "<", "END", "{", "[", "(", '"', "`", "```", "run"]
 
 
@@ -286,7 +285,7 @@ def seconds(parser, text):
 def test_the_time_is_linear_in_a_reply_that_repeats_itself(parser):
     """In processor time. If it were quadratic, ten times the text would take a hundred times as long."""
     whole = FAMILIES[parser].calls(ONE)
-    ends = sorted({0, whole.index("ls -l"), *(tag.end() for tag in TAG.finditer(whole))})
+    ends = sorted({0, whole.index("ls -l"), *(tag.end() for tag in re.finditer(FAMILIES[parser].tag, whole))})
     cases = [("", whole[:end] + "\n") for end in ends] + [("", whole + "\n")]
     cases += [(whole[:a], whole[a:b]) for a, b in itertools.pairwise(ends)]
     cases += [(start, each) for start in ("", whole.partition("ls -l")[0]) for each in (" ", "\n", "[", "`", "a")]

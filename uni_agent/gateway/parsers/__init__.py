@@ -26,6 +26,7 @@ _NAMES = {
     "gemma:Gemma4": ("gemma4",),
     "json_calls:Kimi": ("kimi_k2", "kimi"),
     "tags:MiniMax": ("minimax_m2", "minimax"),
+    "minimax_m3:MiniMaxM3": ("minimax_m3",),
     "json_calls:Mistral": ("mistral",),
     "pythonic:Olmo3": ("olmo3",),
     "pythonic:Lfm2": ("lfm2",),

@@ -132,10 +132,12 @@ class Reader:
         self._answered = self._after_call = True
 
     def _opening(self) -> bool:
-        head, think = self._buffer.lstrip(), self._parser.think[0]
+        head, (think, thought) = self._buffer.lstrip(), self._parser.think
         if head.startswith(think):
             self._buffer, self._state, self._trim = head[len(think) :], self._reasoning, True
-        elif think.startswith(head) and not self._finished:
+        elif head.startswith(thought):  # MiniMax M3 begins so when it skips the reasoning
+            self._buffer, self._state, self._trim = head[len(thought) :], self._text, True
+        elif (think.startswith(head) or thought.startswith(head)) and not self._finished:
             return False
         else:
             self._state = self._text
