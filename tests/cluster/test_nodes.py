@@ -13,6 +13,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.after_a_run.kit import of_run, uni_agent
 from tests.support.cluster import HEAD, SECOND, Cluster, Network, alive, descendants, kill, workers_below
 from tests.support.parts import ROOT
 from tests.support.podman import DEBIAN, podman
@@ -256,8 +257,12 @@ def test_a_job_from_a_clone_outlives_a_node_and_can_be_stopped(cluster, space, m
     model.policy.held = set(range(12))
     job = submit("stopped")
     hold(model, job, 4)
-    running = sandboxes(cluster)
+    running, live = sandboxes(cluster), of_run(space, "stopped")
+    stuck = wait_for(lambda: json.loads(uni_agent(space, "status", *live, "--json"))["running"])[0]["instance_id"]
+    assert uni_agent(space, "stop", *live, "--instance-ids", stuck) == f"{stuck}: stopped\n"
+    wait_for(lambda: 4 in model.policy.waiting)  # the next row has taken its place
     cluster.job("stop", "stopped").communicate(timeout=300)
     job.communicate(timeout=300)
-    assert json.loads(space.result.read_text())["counts"]["pending"] == 12
+    counts = json.loads(space.result.read_text())["counts"]
+    assert (counts["error"], counts["pending"]) == (1, 11)
     assert running and not any(map(alive, running))

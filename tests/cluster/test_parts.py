@@ -37,7 +37,9 @@ def test_the_example_script_names_every_missing_dependency(tmp_path):
 
 
 @pytest.mark.parametrize(("address", "words"), [("127.0.0.1:0", "no Ray answers"), ("http://h:8265", "ray job submit")])
-def test_an_address_that_cannot_be_joined_is_bad_input(monkeypatch, address, words):
+@pytest.mark.parametrize("variable", ["UNRELATED", "RAY_JOB_CONFIG_JSON_ENV_VAR"])  # a job can be given a wrong one too
+def test_an_address_that_cannot_be_joined_is_bad_input(monkeypatch, address, words, variable):
+    monkeypatch.setenv(variable, "{}")
     monkeypatch.setenv("RAY_ADDRESS", address)
     with pytest.raises(BadInput, match=words):
         connect._address()

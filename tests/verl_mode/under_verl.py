@@ -106,6 +106,8 @@ def trainer_config(selection="all", **settings):
 @pytest.fixture(scope="module")
 def verl():
     context = ray.init("local", num_cpus=16, dashboard_port=0)
+    # `ray start` writes this file. Without it, a job joins any Ray that runs on the machine, such as another test's.
+    Path(os.environ["RAY_TMPDIR"], "ray/ray_current_cluster").write_text(context.address_info["gcs_address"])
     config = trainer_config()
     judges = RewardLoopManager(config).reward_loop_worker_handles
     tq.init(config.transfer_queue)

@@ -15,7 +15,6 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 from uni_agent.errors import BadInput
-from uni_agent.executors.ray import in_ray_job
 
 log = logging.getLogger("uni_agent")
 STARTS = 3
@@ -143,7 +142,7 @@ def _address() -> str | None:
                 "RAY_ADDRESS is a URL, and a run must start on a node of its cluster. Send it there with "
                 "`ray job submit`, or unset RAY_ADDRESS."
             )
-        if address not in ("auto", "local") and not in_ray_job() and not _answers(address):
+        if address not in ("auto", "local") and not _answers(address):
             raise BadInput(f"no Ray answers at RAY_ADDRESS, {address}. Start it, or unset RAY_ADDRESS.")
         return None if address == "local" else address
     folder = os.environ.get("RAY_TMPDIR") or os.environ.get("TMPDIR") or "/tmp"
