@@ -39,16 +39,19 @@ def write_runs(logs):
 
 def server(log_dir):
     logs = Logs(log_dir)
-    journal, answer = layout.journal_path(log_dir, "a"), {"version": ""}
-    *earlier, last = journal.read_bytes().splitlines(keepends=True)
-    journal.write_bytes(b"".join(earlier))
-    for label, added in (("the server's first answer for 40,000 rollouts", b""), ("after one more has ended", last)):
+    journal, version, costs = layout.journal_path(log_dir, "a"), "", []
+    lines = journal.read_bytes().splitlines(keepends=True)
+    journal.unlink()
+    for added in (b"".join(lines[:-7]), *lines[-7:]):
         with open(journal, "ab") as file:
             file.write(added)
         began = time.process_time()
-        answer = logs.run("a", answer["version"])
-        size = len(orjson.dumps(answer))
-        print(f"{label}: {time.process_time() - began:.2f} s of CPU, {size / 1000:,.0f} kB")
+        answer = logs.run("a", version)
+        version, size = answer["version"], len(orjson.dumps(answer))
+        costs.append((time.process_time() - began, size))
+    labels = "the server's first answer for 40,000 rollouts", "after one more has ended, the median of 7"
+    for label, (seconds, size) in zip(labels, (costs[0], sorted(costs[1:])[3]), strict=True):
+        print(f"{label}: {seconds:.2f} s of CPU, {size / 1000:,.0f} kB")
     began, searched = time.process_time(), 0
     while searched < 40_000:
         searched = search(log_dir, logs.log_ids("a"), "in no conversation", searched)["searched"]
