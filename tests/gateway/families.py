@@ -64,6 +64,16 @@ def gemma(value):
     return f'<|"|>{value}<|"|>' if isinstance(value, str) else dumps(value)
 
 
+def k3(name, inner="", attributes=""):
+    return f"<|open|>{name}{attributes}<|sep|>{inner}<|close|>{name}<|sep|>"
+
+
+def k3_call(name, arguments, number):
+    types = {str: "string", int: "number", bool: "boolean", list: "array", dict: "object"}
+    inner = "".join(k3("argument", plain(v), f' key="{k}" type="{types[type(v)]}"') for k, v in arguments.items())
+    return k3("call", inner, f' tool="{name}" index="{number + 1}"')
+
+
 def elements(value):
     if not isinstance(value, dict | list):
         return plain(value)
@@ -85,6 +95,7 @@ class Family:
     think: tuple[str, str] = ("<think>", "</think>")
     several: bool = True  # calls in one reply
     answer: str = ""  # what comes before an answer
+    wrapping: tuple[str, str, str] = ("", "", "")  # in a whole reply: after an answer, before calls, and after them
     tag: str = r'<(?!\|")[^<>]+>|\[[A-Z_]+\]'  # a pattern of its tags
 
     def calls(self, *calls):
@@ -183,6 +194,17 @@ FAMILIES = {
         ),
         ("<|tool_calls_section_begin|>", "", "<|tool_calls_section_end|>"),
     ),
+    "kimi_k3": Family(
+        "Kimi K3",
+        "our_kimi_k3",
+        k3_call,
+        ("<|open|>tools<|sep|>", "", "<|close|>tools<|sep|>"),
+        ("<|end_of_msg|>",),
+        ("<|open|>think<|sep|>", "<|close|>think<|sep|>"),
+        answer="<|open|>response<|sep|>",
+        wrapping=("<|close|>response<|sep|><|close|>message<|sep|>", k3("response"), "<|close|>message<|sep|>"),
+        tag=r"<\|(?:open|close)\|>[^<>]+<\|sep\|>",
+    ),
     "minimax_m2": Family(
         "MiniMax M2",
         "our_minimax_m2",
@@ -229,6 +251,20 @@ def _invoke(mark, attribute=""):
 
 
 _DSML = _invoke(f"{BAR}DSML{BAR}", ' string="{{ (v is string) | tojson }}"')
+_K3_ARGUMENT = k3("argument", "{{ v }}", """ key="{{ k }}" type="{{ 'string' if v is string else 'number' }}\"""")
+_K3_CALL = k3(
+    "call",
+    "{% for k, v in c.function.arguments.items() %}" + _K3_ARGUMENT + "{% endfor %}",
+    ' tool="{{ c.function.name }}" index="{{ loop.index }}"',
+)
+_K3_REPLY = (
+    k3("think", "{{ m.reasoning_content or '' }}")
+    + k3("response", "{{ m.content }}")
+    + "{% if m.tool_calls %}"
+    + k3("tools", "{% for c in m.tool_calls %}" + _K3_CALL + "{% endfor %}")
+    + "{% endif %}"
+)
+_K3_MESSAGE = "{% if m.role == 'assistant' %}" + _K3_REPLY + "{% else %}{{ m.content }}{% endif %}"
 OUR_TEMPLATES = {
     "our_deepseek_v32": _our_template("deepseek_v32", "<|role|>ROLE:", _DSML),
     "our_deepseek_v4": _our_template("deepseek_v4", "<|role|>ROLE:", _DSML),
@@ -238,6 +274,10 @@ OUR_TEMPLATES = {
         "<|tool_call_begin|>{{ c.id }}<|tool_call_argument_begin|>{{ c.function.arguments | tojson }}<|tool_call_end|>",
         "## Return of {{ m.tool_call_id }}: {{ m.content }}",
     ),
+    "our_kimi_k3": "{% if tools %}{{ tools | tojson }}{% endif %}{% for m in messages %}"
+    + k3("message", _K3_MESSAGE, ' role="{{ m.role }}"')
+    + "<|end_of_msg|>{% endfor %}{% if add_generation_prompt %}"
+    + '<|open|>message role="assistant"<|sep|><|open|>think<|sep|>{% endif %}',
     "our_llama4": _our_template(
         "llama4_pythonic",
         "<|header_start|>ROLE<|header_end|>",
@@ -275,7 +315,7 @@ def stand_in(folder, name):
     markers = sorted({"<s>", "<|python_tag|>", *stops, *MARKER.findall(source + written)})
     flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
     added = [
-        {"id": number, "content": marker, "special": not re.fullmatch(r"</?[\w:]{2,}>", marker), **flags}
+        {"id": number, "content": marker, "special": not re.fullmatch(r"</?[\w:]{2,}>|\]<.+", marker), **flags}
         for number, marker in enumerate(markers, 256)
     ]
     byte_level = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True, "use_regex": False}

@@ -23,7 +23,14 @@ from uni_agent.model.dialects import BY_ROUTE
 DOC = ROOT / "docs/model-families.md"
 FIRST, SECOND = ("run", {"cmd": "echo 'é'\n", "n": 2}), ("run", {"cmd": "123"})
 ONE_OF_EACH = ["glm4moe", "glm5_3", "gptoss", "deepseekv4_1_flash_1017", "deepseekv3_v5", "gemma4_v10", "llama3_1"]
-ONE_OF_EACH += ["mistral_large_4_v2", "olmo3_instruct", "our_kimi_k2", "our_minimax_m2", "our_minimax_m3"]
+ONE_OF_EACH += [
+    "mistral_large_4_v2",
+    "olmo3_instruct",
+    "our_kimi_k2",
+    "our_minimax_m2",
+    "our_minimax_m3",
+    "our_kimi_k3",
+]
 
 
 class Conversation:
@@ -60,12 +67,14 @@ class Conversation:
 
     async def calls(self, new, *calls):
         stop = self.family.stops[len(self.family.stops) > 1]
-        reply = await self.turn(new, self.family.calls(*calls), stop, "I will look.")
+        _, before, after = self.family.wrapping
+        reply = await self.turn(new, before + self.family.calls(*calls) + after, stop, "I will look.")
         assert ([(call.name, call.arguments) for call in reply.calls], reply.text) == (list(calls), "")
         return reply
 
     async def answer(self, new, text="It is done."):
-        reply = await self.turn(new, self.family.answer + text, self.family.stops[0], "I have seen enough.")
+        written = self.family.answer + text + self.family.wrapping[0]
+        reply = await self.turn(new, written, self.family.stops[0], "I have seen enough.")
         assert (reply.calls, reply.text) == ([], text)
         return reply
 

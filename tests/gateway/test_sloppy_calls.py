@@ -246,6 +246,15 @@ def test_a_value_with_no_closing_tag_keeps_its_own_last_element():
     assert read(FAMILIES["qwen3_coder"].calls(call).replace("</parameter>\n", "")) == [call]
 
 
+def test_a_tag_of_kimi_k3_that_lacks_one_of_its_tokens_is_in_no_value():
+    family = FAMILIES["kimi_k3"]
+    written = family.calls(ONE)
+    for token in re.finditer(r"<\|\w+\|>", written):
+        text = family.wrapping[1] + written[: token.start()] + written[token.end() :] + family.wrapping[2]
+        found = read(text, parser="kimi_k3")
+        assert calls_in(found) == [ONE] or (not calls_in(found) and found[-1][0] == "unreadable"), text
+
+
 def test_a_stop_text_counts_outside_a_call_and_not_inside():
     assert read(f"{QWEN} then ls more", stop=["ls"]) == [ONE, ("text", " then ")]
 
@@ -254,7 +263,24 @@ def pieces_of(parser):
     family = FAMILIES[parser]
     whole = family.calls(ONE)
     parts = [part for part in re.split(f"({family.tag}|<[^<>]+>)", whole) if part]
-    return [whole, *parts, *family.think, family.answer, "\n", " ", "<", "END", "{", "[", "(", '"', "`", "```", "run"]
+    return [
+        whole,
+        *parts,
+        *family.think,
+        family.answer,
+        *family.wrapping,
+        "\n",
+        " ",
+        "<",
+        "END",
+        "{",
+        "[",
+        "(",
+        '"',
+        "`",
+        "```",
+        "run",
+    ]
 
 
 @families

@@ -120,7 +120,9 @@ class Template:
         rest = rest.partition(next_text)[0] if next_text else rest
         leading = None if listed_only else self.vocabulary.leading_control(rest.lstrip())
         found = [(rest.index(token), token) for token in self._stops if token in rest]
-        if leading and not (found and self._only_control(rest[: min(found)[0]])):
+        before = rest[: min(found)[0]] if found else ""
+        # A token that comes twice before the stop token is a part of tags, as Kimi K3's <|close|> is.
+        if leading and not (found and (self._only_control(before) or before.count(leading) > 1)):
             found = [(rest.index(leading), leading)]
         return Ending(rest[: min(found)[0]], min(found)[1]) if found else None
 

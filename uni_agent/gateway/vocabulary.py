@@ -16,7 +16,7 @@ from uni_agent.errors import BadInput
 from uni_agent.gateway.checkpoint import Checkpoint
 from uni_agent.gateway.parsers.base import any_of
 
-_MARKUP = re.compile(r"<.+>|\[.+\]|\uff5c.+\uff5c")
+_MARKUP = re.compile(r"<.+>|\[.+\]|\].+\[|\uff5c.+\uff5c")
 _ADDED_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 
 

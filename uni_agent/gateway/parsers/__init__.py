@@ -25,6 +25,7 @@ _NAMES = {
     "json_calls:DeepSeekV3": ("deepseek_v3",),
     "gemma:Gemma4": ("gemma4",),
     "json_calls:Kimi": ("kimi_k2", "kimi"),
+    "kimi_k3:KimiK3": ("kimi_k3",),
     "tags:MiniMax": ("minimax_m2", "minimax"),
     "minimax_m3:MiniMaxM3": ("minimax_m3",),
     "json_calls:Mistral": ("mistral",),

@@ -42,6 +42,8 @@ def markers(*texts: str) -> Markers:
 
 
 class Reader:
+    _frames: tuple[str, ...] = ()  # tags that are no part of the text
+
     def __init__(self, parser: Parser, tools: list[Json], thinking: bool, stop: Sequence[str] = ()) -> None:
         """`thinking` says that the prompt has opened the reasoning."""
         self.stop_text: str | None = None
@@ -151,13 +153,13 @@ class Reader:
         return bool(marker)
 
     def _text(self) -> bool:
-        text, marker = self._take_until(*self._stop, *self._openers)
+        text, marker = self._take_until(*self._stop, *self._openers, *self._frames)
         self._emit(text)
         self._answer.append(text)
         self._held_from += len(text)
         if marker in self._stop:
             self.stop_text, self.stop_end = marker, self._position()
-        elif marker:
+        elif marker and marker not in self._frames:
             self._state, self._in_call = self._held, True
             self._answer.append(marker)
         return bool(marker)

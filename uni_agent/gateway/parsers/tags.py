@@ -13,6 +13,7 @@ from uni_agent.gateway.parsers.base import NAME, Parser, Schemas
 from uni_agent.gateway.parsers.shown import begins_line
 
 _MAX_UNCLOSED = 8  # tags inside a value, after which the search for their closing tags is given up
+_MAX_NESTED = 32  # calls inside one another, each in an open value
 _WORD = r"[^<>\n]{1,256}"
 _MISSPELT_END = re.compile(r"</(?P<word>\w{1,64})[^<>\n]{0,64}+>?\s*\Z")
 _DAMAGED = (
@@ -177,6 +178,8 @@ class Tagged(Parser):
                     break
                 likely, call_ended = likely or (at, at), True
             if (call_ended and open_calls) or (likely and open_values + open_calls > _MAX_UNCLOSED):
+                break
+            if min(open_values, open_calls) > _MAX_NESTED:
                 break
         return likely
 
