@@ -19,10 +19,17 @@ MAX_LINE = 256 << 20
 MAX_DEPTH = 64
 
 
+def user_path(path: str | Path) -> Path:
+    """Expand `~` as a shell does. `Path.expanduser` raises an exception for a typo such as `~logs/a`."""
+    return Path(os.path.expanduser(path))
+
+
 @contextlib.contextmanager
 def open_input(path: str | Path) -> Iterator[BinaryIO]:
+    if path == "":
+        raise BadInput("the name of an input file is empty. If a shell variable gives it, set that variable.")
     try:
-        file = open(Path(path).expanduser(), "rb")  # noqa: SIM115
+        file = open(user_path(path), "rb")  # noqa: SIM115
     except FileNotFoundError:
         raise BadInput(f"{path}: there is no such file. Check the path.") from None
     except IsADirectoryError:

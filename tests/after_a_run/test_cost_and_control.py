@@ -64,6 +64,15 @@ def test_a_cap_counts_a_launch_that_had_no_prices(tmp_path):
     assert run.outcomes == ["resolved", "pending"] and run.result["usage"]["cost"] == tokens
 
 
+def test_a_resume_without_prices_keeps_the_earlier_ones(tmp_path):
+    space = Workspace(tmp_path, [command_row("a"), command_row("b")])
+    with ScriptedModel(SOLVE) as model:
+        space.run("--run-id", "r", "--limit", 1, "--price-input", 0, "--price-output", 1e6, model=model)
+        result = space.run("--run-id", "r", model=model).result
+    assert result["complete"] and result["usage"]["cost"] == result["usage"]["completion_tokens"]
+    assert result["prices"] == {"input": 0, "cached": 0, "output": 1e6}
+
+
 def test_a_cap_is_not_ignored_when_the_endpoint_counts_no_tokens(tmp_path, monkeypatch):
     def without_usage(*arguments, answer=chat.answer):
         response = answer(*arguments)

@@ -42,6 +42,8 @@ def test_predictions_are_graded_as_a_run_that_resumes_and_reports(small, tmp_pat
         "target_tests_fail": 2,
         "other_tests_broken": 1,
     }
+    assert "predictions file" in space.run(*flags, "--result-path", predictions, command=GRADE).err
+    assert "predictions file" in uni_agent(space, "report", *of_run(space), "--predictions", predictions, status=2)
     predictions.write_text(json.dumps([ENTRIES[0] | {"model_patch": ""}, *ENTRIES[1:]]))
     assert "the predictions' hash" in space.run(*flags, command=GRADE).err
 

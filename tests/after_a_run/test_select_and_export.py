@@ -1,5 +1,6 @@
 """`select`, `export`, and the report's groups of failures."""
 
+import hashlib
 import itertools
 import json
 import shutil
@@ -9,6 +10,7 @@ import pyarrow.parquet
 import pytest
 
 from tests.after_a_run.kit import of_run, read_lines, uni_agent
+from tests.reading.journals import command, write_run
 from tests.support.parts import ROOT
 from tests.support.runs import SUBMIT, Workspace, command_row, replay
 from uni_agent.results.failures import LoopWatch
@@ -63,6 +65,8 @@ def test_a_selection_in_parquet_runs_and_can_be_selected_again(space, tmp_path):
     uni_agent(space, "select", *of_run(space), "--output", first)
     again = space.run("--data-path", first, "--set", "agent.name=oracle", "--run-id", "oracle")
     assert again.outcomes == ["resolved", "resolved", "wrong_answer"]
+    export = ["export", *of_run(space, "oracle"), "--format", "messages", "--output", second]
+    assert "3 have no reply of a model" in uni_agent(space, *export, status=2)
     moved = first.rename(tmp_path / "moved.parquet")
     flags = ["select", *of_run(space, "oracle"), "--min-rate", 1, "--output", second]
     assert "--data-path" in uni_agent(space, *flags, status=2)
@@ -80,6 +84,22 @@ def test_a_selection_in_parquet_runs_and_can_be_selected_again(space, tmp_path):
 )
 def test_select_refuses_bad_flags(space, flags, said):
     assert said in uni_agent(space, "select", *of_run(space), *flags.format(space.data).split(), status=2)
+
+
+def test_select_names_pending_rollouts_and_never_pools_rows_that_it_cannot_match(tmp_path, capsys):
+    def stored(name, rows, tasks):
+        (path := tmp_path / f"{name}-rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+        digest = hashlib.sha256(path.read_bytes()).hexdigest()
+        write_run(tmp_path, name, tasks, manifest={"data_file": str(path), "data_sha256": digest, "config": {}})
+
+    twins = [command_row("a"), command_row("a", prompt="Another task.")]
+    stored("both", twins, {"a": "WW", "a#2": "R."})
+    stored("again", twins, {"a": "WW", "a#2": "RR"})
+    stored("second", twins[1:], {"a": "RR"})
+    flags = ["select", "--log-dir", tmp_path, "--min-rate", 0.5, "--output", tmp_path / "out.jsonl", "--run-id"]
+    assert "1 rollouts are still pending" in command(capsys, *flags, "both", "again").out
+    assert read_lines(tmp_path / "out.jsonl") == twins[1:] and "Note:" not in command(capsys, *flags, "again").out
+    assert "several rows with the id 'a'" in command(capsys, *flags, "second", "both", status=2).err
 
 
 def test_export_writes_the_conversations_with_a_verdict(space, tmp_path):

@@ -106,7 +106,7 @@ def test_the_text_stays_short_for_a_large_run(tmp_path, report):
         (["--predictions", "p.jsonl"], "needs --run-id"),
         (["--run-id", "first", "--rollout-index", "0"], "with --predictions"),
         (["--run-id", "first", "--predictions", "p.jsonl", "--rollout-index", "1"], "from 0 to 0"),
-        (["--run-id", "first", "--predictions", "."], "Is a directory"),
+        (["--run-id", "first", "--predictions", "."], "it is a folder"),
         (["--run-id", "first", "--predictions", "first.journal.jsonl"], "names a journal"),
     ],
 )

@@ -199,6 +199,20 @@ async def test_an_id_that_waits_for_a_place_cannot_be_submitted_again():
     assert [each.record.outcome for each in done] == ["resolved"] * 2 and isinstance(again, BadInput)
 
 
+async def test_a_row_whose_id_is_a_number_is_stopped_by_that_number():
+    asked = threading.Event()
+    with ScriptedModel(lambda request: asked.set() or replay("sleep 999")(request)) as model:
+        async with service_on(model) as service:
+            call = asyncio.create_task(service.rollout(command_row(7)))
+            assert await asyncio.to_thread(asked.wait, 120) and service.stop(7) == 1
+            assert (await asyncio.wait_for(call, 120)).record["error_kind"] == "stopped"
+
+
+def test_run_refuses_a_callback_that_it_would_never_await():
+    with pytest.raises(BadInput, match="plain function"):
+        uni_agent.run([command_row("a")], {"name": "command"}, log_dir="", on_event=asyncio.sleep)
+
+
 async def test_sampling_values_hold_for_one_call():
     bodies = []
     config = {"name": "command", "agent": {"model": {"temperature": 1.0, "top_p": 0.9}}}
@@ -206,7 +220,13 @@ async def test_sampling_values_hold_for_one_call():
         async with service_on(model, config) as service:
             await service.rollout(command_row("a"), sampling={"temperature": 0, "max_tokens": 77, "seed": 3})
             await service.rollout(command_row("a"))
-            for bad, said in [({"temprature": 1}, "Did you mean 'temperature'"), ({"top_p": 2}, "sampling.top_p")]:
+            for bad, said in [
+                ({"temprature": 1}, "Did you mean 'temperature'"),
+                ({"top_p": 2}, "sampling.top_p"),
+                ({"seed": "x"}, "sampling.seed"),
+                ({"seed": 2**70}, "sampling.seed"),
+                ({"min_p": [1]}, "sampling.min_p"),
+            ]:
                 with pytest.raises(BadInput, match=said):
                     await service.rollout(command_row("a"), sampling=bad)
     sent = [[body.get(key) for key in ("temperature", "top_p", "max_tokens", "seed")] for body in bodies]

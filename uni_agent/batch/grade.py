@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
+import os
 import time
 from collections.abc import AsyncIterator, Iterator
 from typing import Annotated, Any
@@ -18,6 +19,7 @@ from uni_agent.batch.rows import open_rows
 from uni_agent.config import RunEndpoint
 from uni_agent.results import layout
 from uni_agent.results.compare import some
+from uni_agent.results.outputs import Input
 from uni_agent.results.record import Outcome, Stop
 from uni_agent.results.recorder import Recorder
 from uni_agent.service.events import Finished
@@ -35,6 +37,10 @@ class GradeJob(Job):
     def __init__(self, options: GradeOptions) -> None:
         super().__init__(options, Endpoints(RunEndpoint(by_session=True)))
         self._predictions = Predictions(options.predictions)
+        self._predictions_file = os.path.abspath(os.path.expanduser(options.predictions))
+
+    def inputs(self) -> list[Input]:
+        return [*super().inputs(), ("predictions file", self._predictions_file)]
 
     @contextlib.contextmanager
     def plan(self, service: Service) -> Iterator[Plan]:
@@ -51,6 +57,7 @@ class GradeJob(Job):
     def about(self, plan: Plan) -> dict[str, Any]:
         about, predictions = super().about(plan), self._predictions
         about["manifest"] |= {"model": predictions.model, "predictions_sha256": predictions.sha256}
+        about["manifest"]["predictions_file"] = self._predictions_file
         return about | {"served_model_name": predictions.model, "rows_without_prediction": len(plan.left_out)}
 
     @contextlib.asynccontextmanager

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import os
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator
 from typing import Any
@@ -12,6 +13,7 @@ from uni_agent.batch.options import RunOptions
 from uni_agent.batch.plan import Plan
 from uni_agent.batch.rows import open_rows
 from uni_agent.errors import BadInput
+from uni_agent.results.outputs import Input
 from uni_agent.service.events import Publish
 from uni_agent.service.item import Item, Result
 from uni_agent.service.mode import Endpoints, Mode, endpoints_for
@@ -48,6 +50,15 @@ class Job:
             options = options.model_copy(update={"data_path": None})  # not the environment's
         return cls(options, endpoints_for(options), values.get("data_path"), values.get("task_config"))
 
+    def inputs(self) -> list[Input]:
+        """The user's files that it reads."""
+        options = self.options
+        return [
+            ("data file", options.data_path),
+            ("task config", options.task_config),
+            ("chat template", options.chat_template),
+        ]
+
     def service(self, salt: str = "", on_event: Publish | None = None) -> Service:
         return Service(self._task_config, Mode(self.options, self._endpoints, salt), on_event=on_event)
 
@@ -66,6 +77,7 @@ class Job:
             "task_config": self.options.task_config,
             "model_path": path,
             "served_model_name": served or path,
+            **({"prices": dataclasses.asdict(prices)} if (prices := self.options.prices) else {}),
             "manifest": build_manifest(plan, path or served) | self._endpoints.manifest(),
         }
 

@@ -8,7 +8,6 @@ import logging
 import os
 import time
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 from uni_agent.batch.batch import Batch
@@ -18,19 +17,23 @@ from uni_agent.batch.job import Job
 from uni_agent.batch.manifest import check_resumable
 from uni_agent.batch.plan import Plan
 from uni_agent.errors import BadInput
+from uni_agent.files import user_path
 from uni_agent.results import layout
 from uni_agent.results.claim import Claim
 from uni_agent.results.default_folder import check_not_left_behind
 from uni_agent.results.journal import Journal, Run, read_run
+from uni_agent.results.outputs import checked_output
 from uni_agent.results.record import FORMAT_VERSION
 from uni_agent.results.result import build_result, write_result
 from uni_agent.service.events import Event, Publish
+from uni_agent.service.service import check_on_event
 
 log = logging.getLogger("uni_agent")
 
 
 class BatchRunner:
     def __init__(self, job: Job, on_event: Publish | None = None) -> None:
+        check_on_event(on_event)
         self._job = job
         self._options = job.options
         self._on_event = on_event
@@ -44,6 +47,9 @@ class BatchRunner:
         run = self._catch_up(Run(options.run_id))
         if run.training:
             raise BadInput(f"'{run.run_id}' is a training run, which only its trainer can resume. Change --run-id.")
+        if not options.prices and (prices := run.about.get("prices")):  # or the cost would leave this launch out
+            earlier = {f"price_{name}": price for name, price in prices.items()}
+            options = self._options = job.options = options.model_copy(update=earlier)
         service = job.service(salt := run.salt, self._consume)
         with job.plan(service) as plan, self._claim() as claim:
             self._check_result_path()
@@ -109,15 +115,12 @@ class BatchRunner:
         """Refuse a --result-path that cannot be written before any rollout runs."""
         if not self._options.result_path:
             return
-        path = Path(self._options.result_path).expanduser()
+        path = checked_output("--result-path", self._options.result_path, self._job.inputs())
         with contextlib.suppress(OSError):
             path.parent.mkdir(parents=True, exist_ok=True)
         special = path.exists() and not path.is_file()
-        if path.is_dir() or not (special or (path.parent.is_dir() and os.access(path.parent, os.W_OK))):
+        if not (special or (path.parent.is_dir() and os.access(path.parent, os.W_OK))):
             raise BadInput(f"--result-path {path} cannot be written. Name a file in a folder that you can write.")
-        for given in (self._options.data_path, self._options.task_config):
-            if given and path.exists() and path.samefile(Path(given).expanduser()):
-                raise BadInput(f"--result-path {path} is an input of this run. Name another file.")
 
     def _start_journal(self, run: Run, plan: Plan, about: dict[str, Any]) -> Journal:
         log_dir = self._options.log_folder
@@ -136,7 +139,7 @@ class BatchRunner:
         self.result = build_result(journal.run)
         if path := self._options.result_path:
             try:
-                write_result(self.result, Path(path).expanduser())
+                write_result(self.result, user_path(path))
             except OSError as error:
                 self.result["stopped"] = stopped or f"cannot write --result-path {path}: {error.strerror}"
         return self.result

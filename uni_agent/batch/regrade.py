@@ -7,7 +7,6 @@ import dataclasses
 import functools
 import shutil
 from collections.abc import AsyncIterator
-from pathlib import Path
 from typing import Any
 
 import orjson
@@ -18,7 +17,7 @@ from uni_agent.batch.options import RunOptions
 from uni_agent.batch.plan import Plan
 from uni_agent.config import RunEndpoint, TaskConfigFile
 from uni_agent.errors import BadInput, Fault, Kind
-from uni_agent.files import replacing
+from uni_agent.files import replacing, user_path
 from uni_agent.results import layout
 from uni_agent.results.default_folder import check_not_left_behind, default_log_dir
 from uni_agent.results.journal import read_evaluation
@@ -40,7 +39,7 @@ class RegradeJob(Job):
         given = {name: value for name, value in given.items() if value is not None}
         if "log_dir" not in given:
             given["log_dir"] = default_log_dir()
-        self._log_dir = Path(given["log_dir"]).expanduser()
+        self._log_dir = user_path(given["log_dir"])
         check_not_left_behind(self._log_dir, run_id)
         self._old = old = read_evaluation(self._log_dir, run_id)
         if not old.rows:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -10,6 +11,7 @@ from typing import Any
 from uni_agent.batch.plan import with_uids
 from uni_agent.batch.rows import open_rows
 from uni_agent.errors import BadInput
+from uni_agent.files import user_path
 from uni_agent.results import tables
 from uni_agent.results.journal import Run
 from uni_agent.results.record import Outcome
@@ -21,7 +23,8 @@ class Selection:
 
     def __init__(self, runs: Sequence[Run], least: float, most: float, data_paths: Sequence[str] = ()) -> None:
         planned = {row.uid for run in runs for row in run.rows}
-        verdicts = [record for run in runs for record in finished_records(run) if record.has_verdict]
+        finished = [record for run in runs for record in finished_records(run)]
+        verdicts = [record for record in finished if record.has_verdict]
         graded = Counter(record.uid for record in verdicts)
         resolved = Counter(record.uid for record in verdicts if record.outcome is Outcome.RESOLVED)
         rates = {uid: resolved[uid] / count for uid, count in graded.items()}
@@ -29,12 +32,11 @@ class Selection:
         self.planned, self.without_verdict = len(planned), len(planned) - len(graded)
         self.below = sum(rate < least for rate in rates.values())
         self.above = sum(rate > most for rate in rates.values())
+        self.pending = sum(len(run.rows) * run.n for run in runs) - len(finished)
         self._sources = _find_sources(runs, data_paths)
+        _check_poolable(runs)
 
     def write(self, path: Path) -> None:
-        for source, _ in self._sources:
-            if path.exists() and path.samefile(Path(source).expanduser()):
-                raise BadInput(f"--output {path} is the runs' data file. Name another.")
         tables.write_table(path, self._rows(), self._schema)
 
     def _rows(self) -> Iterator[dict[str, Any]]:
@@ -53,12 +55,24 @@ class Selection:
 
         sources = {source for source, _ in self._sources}
         try:
-            return pyarrow.parquet.read_schema(Path(*sources).expanduser()) if len(sources) == 1 else self._inferred()
+            return pyarrow.parquet.read_schema(user_path(*sources)) if len(sources) == 1 else self._inferred()
         except pyarrow.ArrowInvalid:  # it is JSON Lines
             return self._inferred()
 
     def _inferred(self) -> Any:
         return tables.schema_of(self._rows())
+
+
+def _check_poolable(runs: Sequence[Run]) -> None:
+    """Rows with the same id are told apart by their order, which holds only within one file."""
+    for run, other in itertools.permutations(runs, 2):
+        if run.about["manifest"]["data_sha256"] != other.about["manifest"]["data_sha256"]:
+            repeated = {name for name, count in Counter(row.instance_id for row in run.rows).items() if count > 1}
+            if shared := repeated & {row.instance_id for row in other.rows}:
+                raise BadInput(
+                    f"run '{run.run_id}' has several rows with the id '{min(shared)}', so the verdicts of run "
+                    f"'{other.run_id}', which had another data file, cannot be matched to them. Select from one run."
+                )
 
 
 def _find_sources(runs: Sequence[Run], data_paths: Sequence[str]) -> list[tuple[str, Run]]:

@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import argparse
-from pathlib import Path
 
 from uni_agent.cli import text
-from uni_agent.results import journal, tables
+from uni_agent.results import journal, outputs, tables
 from uni_agent.results.export import Export
 
 
@@ -26,9 +25,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(args: argparse.Namespace) -> int:
-    tables.check_output(output := Path(args.output).expanduser())
     log_dir = text.log_dir(args.log_dir, args.run_id)
-    export = Export(log_dir, journal.read_evaluation(log_dir, args.run_id), args.outcome or (), args.include_flagged)
+    run = journal.read_evaluation(log_dir, args.run_id)
+    output = tables.output_path(args.output, outputs.inputs_of(run))
+    export = Export(log_dir, run, args.outcome or (), args.include_flagged)
     export.write(args.format, output)
     what = "rollouts" if args.format == "messages" else "trajectories"
     remarks = [f"{count:,} rollouts {remark}." for remark, count in export.remarks.items()]

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from uni_agent.cli import text
 from uni_agent.errors import BadInput
+from uni_agent.files import user_path
 
 PACKAGE = Path(__file__).resolve().parents[1]
 # The files are kept in examples/. Building a wheel copies them into the package (see pyproject.toml).
@@ -29,7 +30,7 @@ def main(args: argparse.Namespace) -> int:
         raise BadInput(f"this installation lacks the examples in {IN_WHEEL}. Install the package again.")
     try:
         for name, source in files.items():
-            target = Path(args.dir).expanduser() / name
+            target = user_path(args.dir) / name
             target.parent.mkdir(parents=True, exist_ok=True)
             text.show([f"Wrote {target}" if _copy(source, target) else f"Kept {target}, which exists"])
     except FileExistsError as error:

@@ -49,7 +49,7 @@ def main(args: argparse.Namespace) -> int:
         return report_training.show(run, live, args.json)
     figures, notes = report.figures(run, live, log_dir), []
     if args.predictions is not None:
-        notes = predictions.write_predictions(log_dir, run, Path(args.predictions), args.rollout_index or 0)
+        notes = predictions.write_predictions(log_dir, run, args.predictions, args.rollout_index or 0)
     if args.json:
         print(json.dumps(figures, indent=2))
         text.show(notes, sys.stderr)

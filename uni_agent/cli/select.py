@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import argparse
-from pathlib import Path
 
 from uni_agent.batch.select import Selection
 from uni_agent.cli import text
 from uni_agent.errors import BadInput
-from uni_agent.results import journal, tables
+from uni_agent.results import journal, outputs, tables
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -30,9 +29,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def main(args: argparse.Namespace) -> int:
     if not 0 <= args.min_rate <= args.max_rate <= 1:
         raise BadInput("--min-rate and --max-rate are shares from 0 to 1, such as 0.125, and the first is the smaller.")
-    tables.check_output(output := Path(args.output).expanduser())
     names = dict.fromkeys(name for word in args.run_id for name in word.split(","))
     runs = [journal.read_evaluation(text.log_dir(args.log_dir, name), name) for name in names]
+    output = tables.output_path(args.output, [*outputs.inputs_of(*runs), *(("data file", p) for p in args.data_path)])
     selection = Selection(runs, args.min_rate, args.max_rate, args.data_path)
     selection.write(output)
     text.show(
@@ -42,4 +41,11 @@ def main(args: argparse.Namespace) -> int:
             f"{selection.without_verdict:,} with no verdict.",
         ]
     )
+    if selection.pending:
+        text.show(
+            [
+                f"Note: {selection.pending:,} rollouts are still pending, so rates may change. Let the runs finish, or "
+                "resume them, and select again."
+            ]
+        )
     return 0

@@ -34,9 +34,8 @@ def main(args: argparse.Namespace) -> int:
     if not claim.is_live(log_dir, args.run_id):
         raise BadInput(f"run '{args.run_id}' is not running, so there is nothing to stop.")
     for name in set(names) - planned:
-        raise BadInput(
-            f"--instance-ids: run '{args.run_id}' has no row '{name}'. {choices(name, planned).partition('Known')[0]}"
-        )
+        fix = choices(name, planned).partition("Known")[0] + "`uni-agent status` lists the rows in flight."
+        raise BadInput(f"--instance-ids: run '{args.run_id}' has no row '{name}'. {fix}")
     files = LiveFiles(log_dir, args.run_id)
     _wait(lambda: set(names) <= _in_flight(files), STATUS_TIMEOUT)
     if not (running := sorted(set(names) & _in_flight(files))):

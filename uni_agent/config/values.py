@@ -6,15 +6,29 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
+from pydantic import Field
+
 from uni_agent.config.models import RolloutConfig
 from uni_agent.errors import BadInput, choices
 from uni_agent.files import MAX_DEPTH
 from uni_agent.model import ModelConfig
-from uni_agent.schema import parse
+from uni_agent.schema import Config, parse
 
-# The keys of `sampling` that are fields of `agent.model`, and those that go into its `extra_body`.
+# The keys of `sampling` that are fields of `agent.model`.
 MODEL_FIELDS = ("temperature", "top_p", "top_k", "max_tokens_per_turn", "max_total_tokens")
-EXTRA_BODY = ("min_p", "seed", "repetition_penalty", "presence_penalty", "frequency_penalty")
+
+
+class ExtraSampling(Config):
+    """The keys of `sampling` that go into `agent.model.extra_body`."""
+
+    min_p: float | None = Field(None, ge=0, le=1)
+    seed: int | None = Field(None, ge=-(2**63), lt=2**63)
+    repetition_penalty: float | None = Field(None, gt=0)
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+
+
+EXTRA_BODY = tuple(ExtraSampling.model_fields)
 
 
 def checked_row(row: object, place: str) -> dict[str, Any]:
@@ -53,7 +67,8 @@ def with_sampling(config: RolloutConfig, sampling: Mapping[str, Any] | None) -> 
     values = plain_value(values, "sampling")
     caps = ("max_tokens", "max_completion_tokens", "max_output_tokens") if "max_tokens_per_turn" in values else ()
     extra = {key: each for key, each in config.agent.model.extra_body.items() if key not in (*values, *caps)}
-    changes = {key: values.pop(key) for key in MODEL_FIELDS if key in values} | {"extra_body": extra | values}
+    changes = {key: values.pop(key) for key in MODEL_FIELDS if key in values}
+    changes["extra_body"] = extra | parse(ExtraSampling, values, "sampling").model_dump(exclude_unset=True)
     checked = parse(ModelConfig, changes, "sampling")
     model = config.agent.model.model_copy(update={key: getattr(checked, key) for key in changes})
     config = dataclasses.replace(config, agent=config.agent.model_copy(update={"model": model}))

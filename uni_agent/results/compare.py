@@ -83,19 +83,29 @@ def _read_result(path: Path) -> dict[str, Any]:
                     raise BadInput(f"{path} is larger than {LARGEST_RESULT >> 30} GiB. {hint}")
         text = data.decode(json.detect_encoding(data))
         del data
-        result = orjson.loads(text)
+        result = json.loads(text, object_hook=_without_details)
     except OSError as error:
         raise BadInput(f"{path}: {error.strerror}. {hint}") from None
     except UnicodeError:
         raise BadInput(f"{path} is not UTF-8 text. {hint}") from None
-    except orjson.JSONDecodeError as error:
+    except json.JSONDecodeError as error:
         raise BadInput(f"{path} is not JSON (line {error.lineno}). {hint}") from None
+    except (RecursionError, ValueError):
+        raise BadInput(
+            f"{path} is not JSON that can be read: it nests too deeply, or has a huge number. {hint}"
+        ) from None
     version = result.get("format_version", FORMAT_VERSION) if isinstance(result, dict) else None
     if isinstance(version, int) and version > FORMAT_VERSION:
         raise BadInput(f"{path} has format version {version}. Upgrade uni-agent to read it.")
     if not isinstance(result, dict) or not isinstance(result.get("rollouts"), list):
         raise BadInput(f"{path} has no list `rollouts`. {hint}")
     return result
+
+
+def _without_details(value: dict[str, Any]) -> dict[str, Any]:
+    """Keep only what is compared of each rollout's record, so that all records are never in memory at once."""
+    is_record = "log_id" in value and "instance_id" in value and "outcome" in value
+    return {"instance_id": value["instance_id"], "outcome": value["outcome"]} if is_record else value
 
 
 def compare(a: Side, b: Side) -> dict[str, Any]:

@@ -22,6 +22,7 @@ OTHER_OUTCOME = "have another outcome, and were left out"
 SHORTCUT = "are flagged for a shortcut, and were left out (--include-flagged keeps them)"
 UNREADABLE = "have files that are missing or damaged, and were left out"
 NO_TOKENS = "have no tokens, as only a run through gateways keeps those, and were left out"
+NO_REPLY = "have no reply of a model, as in a run of `oracle` or `grade`, and were left out"
 REBUILT = (
     "were stored by an older release, so their messages are rebuilt from trajectory.json. They lack the tool schemas, "
     "any images, and an agent CLI's system prompt"
@@ -47,9 +48,6 @@ class Export:
         self._shapes: dict[Hashable, tuple[str, int]] = {}  # each one's first rollout, and where its line starts
 
     def write(self, form: str, path: Path) -> None:
-        data_file = self._run.about.get("manifest", {}).get("data_file")
-        if data_file and path.exists() and Path(data_file).exists() and path.samefile(data_file):
-            raise BadInput(f"--output {path} is the run's data file. Name another.")
         if path.suffix.lower() == ".parquet":
             rows = (row for _, row in self._rows(form, self._run.rollouts()))
             if form == "messages":  # each tool's parameters have a shape of their own
@@ -104,9 +102,12 @@ class Export:
         return SHORTCUT if not self._include_flagged and SHORTCUT_FLAGS.intersection(record.flags) else None
 
     def _messages(self, record: Record) -> list[dict[str, Any]]:
-        conversation = read_conversation(self._log_dir / record.log_id)
-        if conversation is None:
-            conversation = _from_trajectory(self._load(record, layout.TRAJECTORY))
+        stored = read_conversation(self._log_dir / record.log_id)
+        conversation = stored or _from_trajectory(self._load(record, layout.TRAJECTORY))
+        if not any(message["role"] == "assistant" for message in conversation.messages):
+            self.remarks[NO_REPLY] += 1
+            return []
+        if not stored:
             self.remarks[REBUILT] += 1
         return [{"messages": list(map(_plain_message, conversation.messages)), "tools": conversation.tools}]
 

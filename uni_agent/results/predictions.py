@@ -13,6 +13,7 @@ from uni_agent.results import layout
 from uni_agent.results.compare import some
 from uni_agent.results.folder import open_inside
 from uni_agent.results.journal import Run
+from uni_agent.results.outputs import checked_output, inputs_of
 from uni_agent.results.record import Outcome
 from uni_agent.results.report import model_name
 
@@ -25,12 +26,11 @@ NOT_UTF8 = "Not UTF-8, which the format cannot hold. Written with U+FFFD for the
 STEERING = "Written whole, though graded here without the files that steer the tests, so the harness may disagree"
 
 
-def write_predictions(log_dir: Path, run: Run, path: Path, rollout_index: int = 0) -> list[str]:
+def write_predictions(log_dir: Path, run: Run, given: str, rollout_index: int = 0) -> list[str]:
     """Write one rollout of each task, chosen by its index and never by its outcome. Returns what to tell the user."""
     if not 0 <= rollout_index < run.n:
         raise BadInput(f"--rollout-index must be from 0 to {run.n - 1} for run '{run.run_id}'.")
-    if path.name.endswith(layout.JOURNAL_SUFFIX):
-        raise BadInput(f"--predictions {path} names a journal. Choose another file.")
+    path = checked_output("--predictions", given, inputs_of(run))
     remarks: defaultdict[str, list[str]] = defaultdict(list)
     model, count = model_name(run) or run.run_id, 0
     as_list = path.suffix == ".json"  # the harness goes by the file's name

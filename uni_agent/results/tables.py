@@ -11,16 +11,17 @@ import orjson
 
 from uni_agent.errors import BadInput
 from uni_agent.files import replacing
-from uni_agent.results import layout
+from uni_agent.results.outputs import Input, checked_output
 
 Rows = Iterable[dict[str, Any]]
 ROWS_AT_ONCE = 16
 ROW_GROUP_BYTES = 32 << 20
 
 
-def check_output(path: Path) -> None:
-    if path.suffix.lower() not in (".parquet", ".jsonl") or path.name.endswith(layout.JOURNAL_SUFFIX):
-        raise BadInput(f"--output {path}: give a name that ends in .parquet or .jsonl, and is not a journal's.")
+def output_path(given: str, inputs: Iterable[Input]) -> Path:
+    if Path(given).suffix.lower() not in (".parquet", ".jsonl"):
+        raise BadInput(f"--output {given!r}: give a name that ends in .parquet or .jsonl.")
+    return checked_output("--output", given, inputs)
 
 
 def write_table(path: Path, rows: Rows, schema: Callable[[], Any]) -> None:

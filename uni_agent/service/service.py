@@ -35,6 +35,11 @@ log = logging.getLogger("uni_agent")
 Row = Mapping[str, Any]
 
 
+def check_on_event(on_event: object) -> None:
+    if on_event is not None and (not callable(on_event) or inspect.iscoroutinefunction(on_event)):
+        raise BadInput("on_event must be a plain function, as it is never awaited. It may start a task of its own.")
+
+
 class Service:
     """Runs rollouts for as long as its `async with` block lasts, and keeps nothing of those that have finished.
 
@@ -50,8 +55,7 @@ class Service:
         on_event: Callable[[Event], object] | None = None,
         **keywords: Any,
     ) -> None:
-        if on_event is not None and (not callable(on_event) or inspect.iscoroutinefunction(on_event)):
-            raise BadInput("on_event must be a plain function, as it is never awaited. It may start a task of its own.")
+        check_on_event(on_event)
         if mode is None:
             options = parse_options(ServiceOptions, keywords)
             mode = Mode(options, endpoints_for(options))
@@ -156,7 +160,7 @@ class Service:
 
     def stop(self, instance_id: str) -> int:
         """End this row's rollouts in flight as errors of the kind `stopped`. Returns how many those are."""
-        return self._dispatcher.stop(instance_id)
+        return self._dispatcher.stop(str(instance_id))  # a row's id may be a number
 
     def item(self, row: Row, sampling: Mapping[str, Any] | None = None) -> Item:
         """One rollout of a row, checked and named, for `submit`."""
