@@ -4,12 +4,14 @@ import json
 import re
 import socket
 import urllib.request
+from pathlib import Path
 
 import pytest
 
 from tests.after_a_run.kit import of_run, uni_agent
 from tests.support.runs import SUBMIT, Workspace, command_row, replay, wait_for
 from uni_agent.scripted import Call, ScriptedModel, Turn, chat
+from uni_agent.service.options import ServiceOptions
 from uni_agent.usage import Prices, Usage
 
 pytestmark = pytest.mark.slow
@@ -122,3 +124,8 @@ def test_an_unknown_run_is_named(tmp_path, command):
     assert "has no run 'r'" in uni_agent(
         Workspace(tmp_path), *command.split(), "--log-dir", tmp_path, "--run-id", "r", status=2
     )
+
+
+def test_a_tilde_that_names_no_user_is_part_of_the_folders_name(tmp_path):
+    assert "~no-such-user" in uni_agent(Workspace(tmp_path), "report", "--log-dir", "~no-such-user/logs", status=2)
+    assert ServiceOptions(log_dir="~no-such-user/logs").log_folder == Path.cwd() / "~no-such-user/logs"

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TextIO
 
 from uni_agent.errors import BadInput
+from uni_agent.files import user_path
 from uni_agent.results.result import printable
 
 
@@ -22,8 +23,8 @@ def log_dir(given: str | None, run_id: str | None = None) -> Path:
     name = default_log_dir() if given is None else given
     check_not_left_behind(Path(name), run_id)
     try:
-        if name and Path(name).expanduser().is_dir():
-            return Path(name).expanduser()
+        if name and user_path(name).is_dir():
+            return user_path(name)
     except (OSError, RuntimeError) as error:
         raise BadInput(f"--log-dir {name[:200]!r} cannot be read: {error}.") from None
     raise BadInput(f"--log-dir {name!r} is not a folder. Give the one that `uni-agent run` wrote to.")

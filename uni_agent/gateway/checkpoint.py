@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from uni_agent.errors import BadInput
+from uni_agent.files import user_path
 from uni_agent.gateway.conversation import Json
 
 FILES = [
@@ -57,7 +58,7 @@ def read_checkpoint(model_path: str, template_file: str | None = None) -> Checkp
 
 
 def _folder(model_path: str) -> Path:
-    folder = Path(model_path).expanduser()
+    folder = user_path(model_path)
     if folder.is_dir():
         return folder
     if model_path.startswith(("/", ".", "~")) or model_path.count("/") > 1:
@@ -76,7 +77,7 @@ def _folder(model_path: str) -> Path:
 
 def _templates(folder: Path, config: Json, template_file: str | None) -> dict[str, str]:
     if template_file:
-        return {"default": _text(Path(template_file).expanduser())}
+        return {"default": _text(user_path(template_file))}
     if (folder / "chat_template.jinja").is_file():
         return {"default": _text(folder / "chat_template.jinja")}
     found = config.get("chat_template") or _json(folder / "chat_template.json").get("chat_template")

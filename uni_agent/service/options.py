@@ -11,6 +11,7 @@ from typing import Annotated, Any, Self
 from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, model_validator
 
 from uni_agent.errors import BadInput
+from uni_agent.files import user_path
 from uni_agent.results import layout
 from uni_agent.results.default_folder import default_log_dir
 from uni_agent.schema import Config, Count, KeyProblem, Model, Seconds, parse
@@ -139,7 +140,7 @@ class ServiceOptions(GatewayOptions):
 
     @property
     def log_folder(self) -> Path | None:
-        return Path(self.log_dir).expanduser().absolute() if self.log_dir else None
+        return user_path(self.log_dir).absolute() if self.log_dir else None
 
 
 def parse_options(options: type[Model], given: dict[str, Any]) -> Model:

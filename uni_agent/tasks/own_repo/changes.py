@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from uni_agent.errors import BadInput
-from uni_agent.files import open_input
+from uni_agent.files import open_input, user_path
 from uni_agent.tasks.patch import diffs
 from uni_agent.tasks.patch.snapshot import PATCH_LIMIT
 
@@ -30,7 +30,7 @@ class Change:
 class Repository:
     def __init__(self, folder: str) -> None:
         self.folder = folder
-        self.name = Path(folder).expanduser().resolve().name.removesuffix(".git")
+        self.name = user_path(folder).resolve().name.removesuffix(".git")
         self.git("rev-parse", "--git-dir")
 
     def git(self, *arguments: str, stdin: bytes = b"") -> bytes:

@@ -15,6 +15,7 @@ from rich.console import Console
 from rich.progress import Progress
 
 from uni_agent.errors import BadInput, Fault, Wrecked, choices
+from uni_agent.files import user_path
 from uni_agent.sandbox import SandboxSpec, load_provider
 from uni_agent.schema import parse
 from uni_agent.tasks import preprocessing, sources
@@ -118,7 +119,7 @@ def _changes(repository: Repository, args: argparse.Namespace) -> list[Change]:
 def _statements(path: str, changes: list[Change]) -> dict[str, str]:
     """Problem statements by the name of their change. A commit's hash may be abbreviated."""
     statements = {}
-    for place, record, _ in sources.read(Path(path).expanduser()):
+    for place, record, _ in sources.read(user_path(path)):
         name, text = record.get("change"), record.get("problem_statement")
         if not isinstance(name, str) or not isinstance(text, str):
             raise BadInput(f"{place}: needs the keys `change` and `problem_statement`, each with text.")

@@ -10,6 +10,7 @@ import orjson
 from pydantic import ConfigDict
 
 from uni_agent.errors import BadInput, Fault, Kind
+from uni_agent.files import user_path
 from uni_agent.sandbox.provider import cache_folder
 from uni_agent.schema import Config, EnvVars, parse
 
@@ -32,7 +33,7 @@ class Image:
 
 
 def images_folder() -> Path:
-    return Path(os.environ.get("UNI_AGENT_IMAGES") or cache_folder() / "images").expanduser()
+    return user_path(os.environ.get("UNI_AGENT_IMAGES") or cache_folder() / "images")
 
 
 def image_folder(reference: str) -> Path:
