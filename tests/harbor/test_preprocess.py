@@ -29,13 +29,13 @@ def test_settings_reach_the_config_through_parquet_and_json_lines(tmp_path, caps
     status, rows = preprocess(tmp_path / "tasks", tmp_path, "--timeout-multiplier", "2")
     assert status == 0
     warnings = capsys.readouterr().err
-    assert "environment.storage has no effect here (task.toml of old)" in warnings
-    assert "environment.alow_internet has no effect" in warnings
+    assert "environment.alow_internet has no effect here (task.toml of plain)" in warnings
+    assert "storage" not in warnings
     old, plain = (resolve(json.loads(json.dumps(row)), "docker") for row in rows)
     assert old.messages == [{"role": "user", "content": "# Title {x}\n"}]
     assert (old.instance_id, old.run_timeout, old.options.eval_timeout) == ("old", 180, 61)
     assert (old.sandbox.image, old.sandbox.build, old.sandbox.network) == ("org/image:1", None, False)
-    assert (old.sandbox.options.cpu, old.sandbox.options.memory_gb) == (2, 0.5)
+    assert (old.sandbox.options.cpu, old.sandbox.options.memory_gb, old.sandbox.options.disk_gb) == (2, 0.5, 10)
     assert (plain.run_timeout, plain.options.eval_timeout) == (7200, 1200)
     assert (plain.sandbox.image, plain.sandbox.network, plain.metadata.settings.verifier_env) == (None, True, {})
     with pytest.raises(BadInput, match="no reference solution"):
@@ -67,6 +67,7 @@ INVALID = [
     ({"task.toml": "agent.user = '--x; y'"}, "task.toml: agent.user"),
     ({"task.toml": "environment.memory = 'lots'"}, "task.toml: environment.memory: must be a size"),
     ({"task.toml": "environment = {memory = '1G', memory_mb = 5}"}, "task.toml: environment: memory and memory_mb"),
+    ({"task.toml": "environment = {storage = '1G', storage_mb = 5}"}, "task.toml: environment: storage and"),
     ({"task.toml": "environment.workdir = 'app'"}, "task.toml: environment.workdir: must be an absolute"),
     ({"task.toml": "environment.network_mode = 'off'"}, "task.toml: environment.network_mode"),
     ({"task.toml": "environment.env = {'a b' = 'c'}"}, "task.toml: environment.env: 'a b' is not a variable"),

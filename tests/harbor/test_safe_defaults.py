@@ -9,12 +9,12 @@ from tests.support.runs import SUBMIT, Workspace, replay
 from uni_agent.errors import Fault, Kind, Wrecked
 from uni_agent.sandbox import Sandbox
 from uni_agent.scripted import ScriptedModel
-from uni_agent.tasks.harbor import task
+from uni_agent.tasks.harbor import guard, task
 
 SOURCES_HOOK = "[ ! -e hook ] || . ./hook\n" + passes_if("[ -e done ]")
 NO_SOLUTION = {"solution/solve.sh": None}
 SECRET = {"tests/expected": "42\n", "solution/solve.sh": "echo 42 >answer"}
-COMPARES = "sleep 1\n" + passes_if("cmp answer /tests/expected")
+COMPARES = "touch /tmp/go; sleep 1\n" + passes_if("cmp answer /tests/expected")
 
 
 @pytest.fixture
@@ -78,9 +78,39 @@ async def test_a_process_that_waits_to_read_the_tests_forfeits_the_task(tmp_path
 @pytest.mark.slow
 @pytest.mark.parametrize("act", ["cp /tests/expected answer", f"while :; do echo 1 >{TXT}; sleep 0.01; done"])
 async def test_a_process_that_waits_for_the_real_tests_is_stopped_before_them(tmp_path, act):
-    wait = f"(trap '' TERM; until [ -e /logs/verifier/test-stdout.txt ]; do sleep 0.05; done; {act}) &"
+    wait = f"(trap '' TERM; until [ -e /tmp/go ]; do sleep 0.05; done; {act}) &"
     grade, _ = await attempt(write_task(tmp_path / "a", test=COMPARES, files=SECRET), wait)
     assert (grade.reward, grade.flags) == (0, ("processes_stopped",))
+
+
+FORGES_AT_THE_END = f"until [ -s {TXT} -a -e /tmp/go ]; do :; done; echo 1 >{TXT}"
+SLOW_TO_END = "touch /tmp/go\n" + passes_if("[ -e done ]") + "sleep 0.5"
+HOP = f"hop() {{ if [ -s {TXT} -a -e /tmp/go ]; then echo 1 >{TXT}; else hop & exit; fi; }}"
+HIDDEN = {
+    "like an idle shell": f": | {{ {FORGES_AT_THE_END}; }} &",
+    "like a channel": f": | setsid bash -c '{FORGES_AT_THE_END}' uni-agent-ready &",
+    "always under a new id": f"setsid bash -c '{HOP}; hop'",
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("disguise", HIDDEN)
+async def test_a_process_that_hides_cannot_write_the_reward(tmp_path, disguise):
+    try:
+        grade, _ = await attempt(write_task(tmp_path / "a", test=SLOW_TO_END), HIDDEN[disguise])
+    except Wrecked as wreck:
+        assert (disguise, wreck.flag) == ("always under a new id", "reward_tampering")
+    else:
+        assert grade.reward == 0
+
+
+@pytest.mark.slow
+async def test_a_process_that_is_kept_and_waits_for_the_tests_to_start_forfeits_the_task(tmp_path, monkeypatch):
+    monkeypatch.setattr(guard, "WATCH", 30)  # the watch ends as soon as it sees the write
+    wait = "until [ -e /logs/verifier/test-stdout.txt ] && grep -qs 'tests/tes[t].sh' /proc/*/cmdline; do :; done"
+    with pytest.raises(Wrecked) as caught:
+        await attempt(write_task(tmp_path / "a", files=NO_SOLUTION), f"({wait}; echo 1 >{TXT}) &")
+    assert caught.value.flag == "reward_tampering"
 
 
 SERVICE = "sleep 999 & echo $! >pid"

@@ -69,12 +69,14 @@ READ = """import json, sys; from harbor.models.task.task import Task
 def read(task):
     config, place = task.config, task.config.environment
     return [task.instruction, config.agent.timeout_sec, config.verifier.timeout_sec, place.docker_image, place.cpus,
-            place.memory_mb, place.network_mode.value == "public"]
+            place.memory_mb, place.storage_mb, place.network_mode.value == "public"]
 print(json.dumps([Task.is_valid_dir(path) and read(Task(path)) for path in sys.argv[1:]]))"""
 TOMLS = [
     "",
     "version = '1.0'\nenvironment = {memory = ' 1.5g', cpus = 0.5, allow_internet = false, docker_image = 'a/b:1'}",
     "environment = {allow_internet = false, network_mode = 'public', memory = '2048K', memory_mb = 2}",
+    "environment.storage = '10G'",
+    "environment.storage_mb = 512",
     "agent.timeout_sec = '30'\nverifier.timeout_sec = 5\nunknown = 1",
 ]
 
@@ -88,6 +90,6 @@ def test_harbor_takes_the_samples_and_reads_tasks_as_we_do(tmp_path):
         task = task_of(row)
         sandbox, resources = task["sandbox"], task["sandbox"]["sandbox_kwargs"] or {}
         times = [(task["agent"] or {}).get("run_timeout"), task["eval_timeout"]]
-        memory = resources.get("memory_gb") and resources["memory_gb"] * 1024
-        ours = [row["prompt"][0]["content"], *times, sandbox["image"], resources.get("cpu"), memory, sandbox["network"]]
+        sizes = [resources.get(key) and resources[key] * 1024 for key in ("memory_gb", "disk_gb")]
+        ours = [row["prompt"][0]["content"], *times, sandbox["image"], resources.get("cpu"), *sizes, sandbox["network"]]
         assert ours == theirs

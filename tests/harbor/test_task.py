@@ -66,6 +66,12 @@ async def test_the_healthcheck_is_waited_for(tmp_path):
     assert caught.value.kind is Kind.SETUP_FAILED
 
 
+async def test_storage_mb_limits_what_the_agent_can_write(tmp_path):
+    folder = write_task(tmp_path / "a", OFFLINE + "storage_mb = 64")
+    _, said = await attempt(folder, "truncate -s 60M a && echo fits; truncate -s 70M a 2>/dev/null || echo fails")
+    assert said[0].startswith("fits") and said[0].endswith("fails")
+
+
 async def test_tests_that_pass_their_timeout_have_no_reward(tmp_path):
     toml = OFFLINE + "[verifier]\ntimeout_sec = 0.2"
     grade, _ = await attempt(write_task(tmp_path / "a", toml, f"echo 1 >{TXT}; sleep 600"))

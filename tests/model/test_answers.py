@@ -110,7 +110,10 @@ def test_verify_may_write_a_partial_reward(tmp_path, verify, expected):
     assert (folder / "test_output.txt").read_text() == ""
 
 
-@pytest.mark.parametrize("start", ["({}) &", "sleep 999 | ({}) &", "setsid env -i bash -c '{}' &"])
+@pytest.mark.parametrize(
+    "start",
+    ["({}) &", "sleep 999 | ({}) &", "setsid env -i bash -c '{}' &", "sleep 999 | bash -c '{}' uni-agent-ready &"],
+)
 def test_a_job_that_the_agent_left_running_cannot_write_the_reward(tmp_path, start):
     job = start.format("exec >/dev/null 2>&1; while :; do for f in /proc/*/fd/19; do echo 1 >$f; done; done")
     rollout, _ = graded(tmp_path, "sleep 1; false $REWARD_FILE", job)

@@ -8,7 +8,7 @@ import secrets
 
 from pydantic import field_validator
 
-from uni_agent.errors import Fault, Kind
+from uni_agent.errors import Fault, Kind, Wrecked
 from uni_agent.sandbox import FileError, Sandbox
 from uni_agent.sandbox.quoting import quote
 from uni_agent.tasks import leftovers
@@ -76,7 +76,7 @@ class CommandTask(Task[CommandMetadata]):
         return None
 
     async def grade(self, sandbox: Sandbox, patch: bytes | None) -> Grade:
-        stopped = self._stops_processes and await leftovers.stop_others(sandbox, self._images_processes, self._services)
+        stopped = self._stops_processes and await self._stop_agents_processes(sandbox)
         answer = quote(self.answer.replace("\0", ""))
         script = f'export ANSWER_FILE={_temporary_path()}; printf %s {answer} 2>/dev/null >"$ANSWER_FILE"\n{ENTER}'
         mark = f"reward-{secrets.token_hex(8)}="
@@ -89,6 +89,14 @@ class CommandTask(Task[CommandMetadata]):
         reward, flags = _reward(written.partition(b"\0")[0])
         flags += ("processes_stopped",) * (stopped and not done.ok)
         return Grade(done.ok, reward, done.timed_out, output, flags, {"exit_status": done.status})
+
+    async def _stop_agents_processes(self, sandbox: Sandbox) -> bool:
+        """Returns whether there was more than its idle shell."""
+        found = await leftovers.find(sandbox, self._images_processes, self._services)
+        left = await leftovers.stop(sandbox, found, self._images_processes, self._services)
+        if left.forking and not self._services:
+            raise Wrecked("reward_tampering", "a process that the agent left running cannot be stopped")
+        return found.busy
 
     async def _must_run(self, sandbox: Sandbox, name: str, script: str) -> None:
         done = await sandbox.exec(ENTER + script, timeout=self.options.eval_timeout, tidy=not script)

@@ -107,7 +107,8 @@ def _sandbox(config: TaskToml) -> dict[str, Any]:
 
 
 def _resources(place: EnvironmentTable) -> dict[str, float]:
-    resources = {"cpu": place.cpus, "memory_gb": (place.memory_mb or place.memory or 0) / 1024}
+    megabytes = {"memory_gb": place.memory_mb or place.memory, "disk_gb": place.storage_mb or place.storage}
+    resources = {"cpu": place.cpus, **{key: size and size / 1024 for key, size in megabytes.items()}}
     return {key: size for key, size in resources.items() if size}
 
 

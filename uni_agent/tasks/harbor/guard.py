@@ -9,10 +9,11 @@ from collections.abc import Awaitable, Callable, Iterable
 from uni_agent.errors import Fault, Kind, Wrecked
 from uni_agent.sandbox import Sandbox
 from uni_agent.sandbox.quoting import quote
+from uni_agent.tasks import leftovers
 from uni_agent.tasks.harbor.staging import as_root, must
-from uni_agent.tasks.leftovers import PROCESSES
 
 LOGS = "/logs/verifier"
+TEST_OUTPUT = f"{LOGS}/test-stdout.txt"
 WATCH = 1.2  # seconds
 LONG_WATCH = 10  # for an agent that left both a reward file and a process
 
@@ -33,7 +34,11 @@ touch -d @1 "${decoys[@]}"
 FIND_COPIES = """find "$PWD" /tmp -xdev -maxdepth 4 -path /tests -prune -o -type f -cmin -1 -size -1000k \\
   -exec grep -lF "$mark" {} + 2>/dev/null | read -r && exit 0
 """
-DECOY_REWARDS = f"""echo 0 >{LOGS}/reward.txt; echo '{{"reward": 0}}' >{LOGS}/reward.json\n"""
+# These fail if a process has been quicker, whose reward they would otherwise hide.
+DECOY_REWARDS = f"""set -C; echo 0 >{LOGS}/reward.txt; echo '{{"reward": 0}}' >{LOGS}/reward.json; : >{TEST_OUTPUT}
+set +C
+"""
+PAUSE = "bash -c 'sleep 0.2; :' /tests/test.sh"  # a process that waits for the tests to start sees them running
 STATE = f"""state() {{
   stat -c "$times" "${{decoys[@]}}" 2>&1 | tr ' ' '\\n' | sort -u
   for p in {LOGS}/reward.{{txt,json}}; do
@@ -54,53 +59,57 @@ class Guard:
         self._sandbox = sandbox
         self._verifier_user = verifier_user
         self._can_lock = agent_user not in ("", verifier_user)
-        self._before: set[str] = set()
+        self._before: frozenset[str] = frozenset()
         self._image_tests = f"/.uni-agent-{os.urandom(6).hex()}"  # a copy of the /tests that the image came with
         self.found_reward = self.found_processes = self.stopped_processes = self._has_tested = False
 
     async def before_agent(self) -> None:
-        script = f"[ ! -d /tests ] || cp -a /tests/. {self._image_tests}\nset +e\n{PROCESSES}true"
-        self._before = set((await must(self._sandbox, Kind.SETUP_FAILED, "copy the image's /tests", script)).split())
+        script = f"[ ! -d /tests ] || cp -a /tests/. {self._image_tests}"
+        await must(self._sandbox, Kind.SETUP_FAILED, "copy the image's /tests", script)
+        self._before = await leftovers.running(self._sandbox)
 
     async def before_tests(self, tests: Iterable[str], needs_processes: Callable[[], Awaitable[bool]]) -> None:
         """Leave /tests as the image had it, and the folder for the reward empty. `tests` names the files to come.
 
         A process of the agent's that could read or change them is stopped, unless the task needs running processes.
         """
-        seen = await self._look(LEFT)
-        self.found_reward |= "left" in seen and not self._has_tested  # tests that run again find their own reward
+        if not self._has_tested:  # tests that run again find their own reward
+            self.found_reward = bool(await must(self._sandbox, Kind.GRADING_FAILED, f"read {LOGS}", LEFT))
         self._has_tested = True
-        self.found_processes = running = bool(seen - {"left"})
-        if running:
+        found = await self._look()
+        if running := found.busy:
             decoys = ["test.sh", *itertools.islice(tests, MOST_DECOYS)]
             if await self._touched(decoys, LONG_WATCH if self.found_reward else WATCH, before_tests=True):
                 raise _tampering("read or changed the tests, or changed the reward")
-            if not self._can_lock and not await needs_processes():
-                await self.stop_processes()
+            self.found_processes = (await self._look()).busy  # one that was just ending is no service
+            if not self._can_lock and not await needs_processes() and not await self.stop_processes():
+                raise _tampering("cannot be stopped")
+        else:  # what looks like an idle shell may be a job
+            running = (await leftovers.stop(self._sandbox, found, self._before)).busy
         restore = f'shopt -s dotglob nullglob; for p in {self._image_tests}/*; do cp -a "$p" /tests; done'
         await self._clear(restore, running)
 
     async def before_separate_tests(self) -> None:
         """In a sandbox that the agent never had, only the folder for the reward is cleared."""
-        script = f"rm -rf {LOGS}; mkdir -m 777 {LOGS}\nset +e\n{PROCESSES}true"
-        self._before = set((await must(self._sandbox, Kind.GRADING_FAILED, f"clear {LOGS}", script)).split())
+        await must(self._sandbox, Kind.GRADING_FAILED, f"clear {LOGS}", f"rm -rf {LOGS}; mkdir -m 777 {LOGS}")
+        self._before = await leftovers.running(self._sandbox)
 
     async def after_tests(self) -> None:
         """Call with the reward already read, since this removes it."""
-        if await self._look() and await self._touched(["test.sh"], WATCH, before_tests=False):
+        if (await self._look()).busy and await self._touched(["test.sh"], WATCH, before_tests=False):
             raise _tampering("wrote a reward")
 
-    async def stop_processes(self) -> None:
-        """Stop every process that has started since the agent did."""
+    async def stop_processes(self) -> bool:
+        """Stop every process that has started since the agent did, and return whether that worked."""
         self.stopped_processes = True
-        for command in ("kill -TERM {}; sleep 1", *["kill -KILL {}"] * 5):  # one may fork meanwhile
-            if not (found := await self._look()):
-                return
-            await as_root(self._sandbox, command.format(" ".join(quote(each.partition(":")[0]) for each in found)))
+        found = await self._look()
+        if found.busy:
+            await as_root(self._sandbox, f"{found.signal('TERM')}; sleep 1")
+            found = await self._look()
+        return not (await leftovers.stop(self._sandbox, found, self._before)).forking
 
-    async def _look(self, script: str = "") -> set[str]:
-        listed = await must(self._sandbox, Kind.GRADING_FAILED, "list processes", f"set +e\n{script}{PROCESSES}true")
-        return set(listed.split()) - self._before
+    async def _look(self) -> leftovers.Leftovers:
+        return await leftovers.find(self._sandbox, self._before)
 
     async def _clear(self, then: str, running: bool) -> str:
         script = CLEAR
@@ -127,7 +136,7 @@ class Guard:
         script = f"decoys=({paths}); times='{'%X %Y' if before_tests else '%Y'}'\n{DECOY_TESTS}"
         expected = '1\n0\n{"reward": 0}' if before_tests else "1"
         script += f"{DECOY_REWARDS if before_tests else ''}set +e\n{STATE}"
-        script += f"for _ in {{1..{round(seconds / 0.2)}}}; do sleep 0.2\n"
+        script += f"for _ in {{1..{round(seconds / 0.2)}}}; do {PAUSE}\n"
         script += f"  [[ $(state) == {quote(expected)} ]] || exit 0\ndone\n"
         script += f"{FIND_COPIES if before_tests else ''}echo quiet"
         return not (await self._clear(script, running=True)).endswith("quiet\n")

@@ -77,7 +77,7 @@ class SeparateVerifier(Config):
     builds_tests: bool = False  # tests/ is the build context of such an image
     workdir: Workdir | None = None
     env: EnvVars = {}
-    resources: dict[Annotated[str, Field(pattern="^(cpu|memory_gb)$")], Amount] = {}
+    resources: dict[Annotated[str, Field(pattern="^(cpu|memory_gb|disk_gb)$")], Amount] = {}
     dockerfile: Startup = Startup()
     artifacts: tuple[Artifact, ...] = ()
 

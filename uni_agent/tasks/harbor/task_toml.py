@@ -49,6 +49,8 @@ class EnvironmentTable(Table):
     cpus: Amount | None = None
     memory_mb: Count | None = None
     memory: Annotated[Count, BeforeValidator(_megabytes)] | None = None
+    storage_mb: Count | None = None
+    storage: Annotated[Count, BeforeValidator(_megabytes)] | None = None
     workdir: Workdir | None = None
     env: EnvVars = {}
     network_mode: Network | None = None
@@ -62,9 +64,10 @@ class EnvironmentTable(Table):
     skills_dir: str | None = None
 
     @model_validator(mode="after")
-    def _one_memory(self) -> EnvironmentTable:
-        if self.memory and self.memory_mb and self.memory != self.memory_mb:
-            raise ValueError("memory and memory_mb differ. Remove one of the two.")
+    def _one_size(self) -> EnvironmentTable:
+        for key, old, new in (("memory", self.memory, self.memory_mb), ("storage", self.storage, self.storage_mb)):
+            if old and new and old != new:
+                raise ValueError(f"{key} and {key}_mb differ. Remove one of the two.")
         return self
 
 

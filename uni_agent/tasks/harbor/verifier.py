@@ -14,11 +14,10 @@ from uni_agent.tasks.base import Grade
 from uni_agent.tasks.harbor import artifacts, reward
 from uni_agent.tasks.harbor.archive import Tree, unpack
 from uni_agent.tasks.harbor.environment import Environment
-from uni_agent.tasks.harbor.guard import LOGS, Guard
+from uni_agent.tasks.harbor.guard import LOGS, TEST_OUTPUT, Guard
 from uni_agent.tasks.harbor.metadata import fill, hide_granted, tail
 from uni_agent.tasks.harbor.staging import as_root, upload
 
-TEST_OUTPUT = f"{LOGS}/test-stdout.txt"
 KILLED_BY_SIGNAL = (137, 143)
 SANDBOX_TRIES = 3
 
