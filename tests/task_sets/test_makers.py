@@ -184,5 +184,31 @@ def test_smith_parsers_equal_those_of_swesmith():
     table = json.loads((ROOT / "uni_agent/tasks/swe_smith/commands.json").read_text())
     repos = {entry["parser"]: repo for repo, entry in table.items() if entry["parser"]}
     assert set(repos) == set(smith.PARSERS)
-    formats = {repo: smith.PARSERS[parser] for parser, repo in repos.items()}
-    compare(formats, "4.1.0", "smith_parses", random_logs(), smith=True)
+    repos["mocha"] = next(repo for repo, entry in table.items() if entry["parser"] == "mocha")  # Bit's also counts
+    counting = {"jasmine", "karma", "turbo", "catch2", "mocha_or_count", "node", "vitest_timed"}
+    for parsers, logs in ((set(repos) - counting, random_logs()), (counting, random_summaries())):
+        compare({repos[name]: smith.PARSERS[name] for name in parsers}, "4.1.0", "smith_parses", logs, smith=True)
+
+
+SUMMARIES = """# specs, # failures;# spec, # failure, # pending specs;Chrome: Executed # of # SUCCESS (0.1 secs)
+Executed # of # (# FAILED) (0 secs);Executed # of # (# skipped) SUCCESS;  # passing (2s);  # failing;  ✔ N (#ms);  #) N
+All tests passed (# assertions in # test cases);test cases: # | # passed | # failed; Tasks:    # successful, # total
+N:test:types: cache miss;N:test:types: ERROR: command finished with error;N-tests:test: ERROR: failed;✖ N (#.#ms)
+ ✓ N > N #ms; ✓ N; ✗ N #ms; ✗ N; ✖ N; \u00d7 N #ms"""
+
+
+def random_summaries():
+    chance, forms = random.Random(0), re.split(r"[;\n]", SUMMARIES)
+
+    def line():
+        text = re.sub("#", lambda _: str(chance.choice([0, 1, 2, 12])), chance.choice(forms))
+        text = re.sub(r"\bN\b", lambda _: chance.choice(NAMES), text)
+        return chance.choice([text] * 6 + [text + " ", "x " + text, text + " x"])
+
+    return ["\n".join(line() for _ in range(chance.randint(1, 8))) for _ in range(1000)]
+
+
+def test_a_count_that_the_code_under_test_prints_cannot_exhaust_the_runner():
+    log = EvalLog(smith.PARSERS["jasmine"], ["jasmine_spec_1"], [])
+    log.add(f"{START}\n{'9' * 4000} specs, 0 failures\n{END}".encode())
+    assert log.verdict().resolved and len(log.statuses) < 100_000

@@ -20,6 +20,7 @@ from uni_agent.tasks.patch.parsers.base import (
     matching,
     stateless,
 )
+from uni_agent.tasks.swe_smith import counted
 
 _STATUS = f"(?P<mark>{'|'.join(STATUSES)})"
 
@@ -68,8 +69,15 @@ _vitest_line = matching(
 )
 
 
-def _vitest(line: str) -> Results:
-    return ((name.strip(), status) for name, status in _vitest_line(line))
+_timed_vitest_line = _first_of(
+    matching(r"\s*(?P<mark>\S)\s(?P<name>.*)\s\d+ms", {"✓": PASSED, "✗": FAILED}, strip=False),
+    matching(r"\s*(?P<mark>\S)\s(?P<name>.*)", {"✓": PASSED, "✖": FAILED}, strip=False),
+)
+_node_line = matching(r"(?P<mark>.)\s(?P<name>.*?)\s\([.\d]+ms\)", {"✔": PASSED, "✖": FAILED})
+
+
+def _trimmed(parser: Parser) -> LogFormat:
+    return stateless("javascript", lambda line: ((name.strip(), status) for name, status in parser(line)))
 
 
 def _testdox(line: str) -> Results:
@@ -166,7 +174,14 @@ PARSERS = {
     "cargo": stateless("rust", _cargo),
     "jest": stateless("javascript", javascript.jest_untrimmed),
     "mocha": stateless("javascript", _mocha),
-    "vitest": stateless("javascript", _vitest),
+    "mocha_or_count": LogFormat("javascript", lambda: counted.Mocha(_mocha)),
+    "vitest": _trimmed(_vitest_line),
+    "vitest_timed": _trimmed(_timed_vitest_line),
+    "node": _trimmed(_node_line),
+    "jasmine": LogFormat("javascript", counted.Jasmine),
+    "karma": LogFormat("javascript", counted.Karma),
+    "turbo": LogFormat("javascript", counted.Turbo),
+    "catch2": LogFormat("c", counted.Catch2),
     "surefire": stateless("java", _surefire),
     "junit_xml": LogFormat("java", _JunitXml),
     "ctest": LogFormat("c", _CTest),

@@ -43,7 +43,9 @@ class Profile:
         CTest and test programs build nothing, and `|| true` lets a build fail.
         """
         compiled = self.parser is not None and PARSERS[self.parser].language == "c"
-        return compiled and ("|| true" in self.test or not re.search(r"\b(make check|bazel test)\b", self.test))
+        return compiled and (
+            "|| true" in self.test or not re.search(r"\b(make check|bazel test|meson test)\b", self.test)
+        )
 
 
 # For a repository that is newer than the table, by the kind of file that the bug is in.
