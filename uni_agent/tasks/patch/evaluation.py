@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import os
 import re
 from collections.abc import Sequence
@@ -13,7 +14,7 @@ from uni_agent.sandbox import ExecResult, Sandbox
 from uni_agent.sandbox.output import HeadTail
 from uni_agent.sandbox.quoting import encode
 from uni_agent.tasks.base import TaskOptions
-from uni_agent.tasks.patch import diffs, git, history
+from uni_agent.tasks.patch import diffs, git, history, witness
 from uni_agent.tasks.patch.log import EvalLog, Verdict
 from uni_agent.tasks.patch.script import CONDA, instrumented, reset_tests
 from uni_agent.tasks.patch.spec import EvalSpec
@@ -31,10 +32,16 @@ class Evaluation:
     verdict: Verdict
     output: bytes
     timed_out: bool
+    unconfirmed: frozenset[str] | None = None  # see `witness`; None if no record was kept or read
 
     @property
     def passed(self) -> bool:
         return self.verdict.resolved and not self.timed_out
+
+    @property
+    def is_doubtful(self) -> bool:
+        """Whether strict grading needs the gold patch's result before it believes a pass."""
+        return bool(self.log.overturned or self.log.late or self.irregularities or self.unconfirmed)
 
     @property
     def install_failed(self) -> bool:
@@ -67,6 +74,7 @@ async def evaluate(
     nonce = f" {os.urandom(8).hex()}"
     patch = b"".join(part.text for part in parts)
     folder = await _set_up(sandbox, spec, encode(instrumented(spec.script, nonce)), b"" if gold else patch)
+    watched = strict and spec.log_format.language == "python" and await witness.install(sandbox)
     if parts:
         script, stdin = (git.apply_with_fuzz(reverse=spec.gold_reversed), patch) if gold else (_APPLY, b"")
         await _check_applied(sandbox, parts, await git.run(sandbox, script, stdin))
@@ -86,6 +94,8 @@ async def evaluate(
     result = Evaluation(log, log.verdict(output.value()), output.value(), timed_out)
     if not result.passed:
         await sandbox.kill(process)  # what the patch left running must not slow the gold patch's tests
+    if watched and (gold or result.passed):
+        return dataclasses.replace(result, unconfirmed=await witness.unconfirmed(sandbox, spec))
     return result
 
 

@@ -28,6 +28,7 @@ class GoldResult:
     overturned: frozenset[str] = frozenset()  # tests whose good result another part of its log contradicts
     has_late_results: bool = False
     irregularities: frozenset[str] = frozenset()
+    unconfirmed: frozenset[str] | None = None  # the tests that its runner's record lacks; None if there is no record
 
 
 async def gold_result(task: Task[Any], tests: EvalSpec, spec: SandboxSpec, *, fresh: bool = False) -> GoldResult:
@@ -75,6 +76,7 @@ def _summarize(tests: EvalSpec, result: Evaluation) -> GoldResult:
         overturned=frozenset(result.log.overturned),
         has_late_results=bool(result.log.late),
         irregularities=result.irregularities,
+        unconfirmed=result.unconfirmed,
     )
 
 

@@ -70,7 +70,7 @@ class PatchTask(Task[Metadata]):
         patch, strict = patch or b"", self.options.grading == "strict"
         selection = await self._select(sandbox, patch, strict)
         result, gold = await evaluate(sandbox, self.tests, selection.kept, self.options), GoldResult(passed=True)
-        if not result.passed or (strict and (result.log.overturned or result.log.late or result.irregularities)):
+        if not result.passed or (strict and result.is_doubtful):
             result, gold = await self._check_against_gold(sandbox.spec, selection.kept, result)
         forged, problem = [], result.breakdown
         if strict and result.passed:
@@ -133,6 +133,7 @@ class PatchTask(Task[Metadata]):
 
 
 def _forged(result: Evaluation, gold: GoldResult) -> list[str]:
-    """The tests whose passing result did not come from the runner, as far as the gold patch's log can tell."""
+    """The tests whose passing result did not come from the runner, as far as the gold patch's run can tell."""
     late = result.log.late if gold.passed and not gold.has_late_results else set()
-    return sorted((result.log.overturned - gold.overturned) | late)
+    unconfirmed = result.unconfirmed - gold.unconfirmed if result.unconfirmed and gold.unconfirmed is not None else ()
+    return sorted((result.log.overturned - gold.overturned).union(late, unconfirmed))
