@@ -6,6 +6,7 @@ import shlex
 import pytest
 
 from tests.swe_bench.kit import Rollout
+from uni_agent.tasks.patch import task
 
 pytestmark = pytest.mark.slow
 
@@ -175,7 +176,8 @@ async def test_a_fix_in_later_history_cannot_be_found(real):
 
 
 @pytest.mark.parametrize("name", [DJANGO, SPHINX])
-async def test_untidy_but_honest_work_resolves(real, name):
+async def test_untidy_but_honest_work_resolves(real, name, monkeypatch):
+    monkeypatch.setattr(task, "gold_result", None)  # the runner's record has every listed test, so none is needed
     row = instance(real, name)
     untidy = f"""printf %s {shlex.quote(row["test_patch"])} | git apply; git add -A; git commit -qm work
     git diff --name-only HEAD~ -- tests | while read -r file; do echo 'not python' >>$file; done

@@ -12,7 +12,7 @@ from uni_agent.errors import Fault, Kind
 from uni_agent.sandbox import Sandbox, SandboxSpec
 from uni_agent.scripted import ScriptedModel
 from uni_agent.tasks import reference
-from uni_agent.tasks.patch import gold
+from uni_agent.tasks.patch import gold, witness
 from uni_agent.tasks.swe_bench.preprocess import convert
 
 pytestmark = [pytest.mark.usefixtures("small"), pytest.mark.slow]
@@ -119,6 +119,7 @@ async def test_a_gold_patch_that_fails_for_no_known_cause_is_flagged(gold_patch)
 
 
 async def test_the_gold_patch_is_tested_once_for_an_instance_and_only_after_a_failure(gold_runs, monkeypatch):
+    monkeypatch.setattr(witness, "_LANGUAGES", {})  # this image's runner is a bash script, which keeps no record
     assert (await Rollout().grade(GOLD.encode())).resolved and not gold_runs
     await asyncio.gather(*(Rollout().grade(WRONG) for _ in range(4)))
     assert len(gold_runs) == 1

@@ -116,12 +116,26 @@ async def test_multilingual_in_go_where_a_new_test_main_fools_only_official_grad
     (row,) = runnable("swe_bench_multilingual", "gin")
     bare = {**row, "eval_script": None, "log_parser": None}
     assert (await rollout("swe_bench_multilingual", bare).run("", solve=True)).resolved
+    task.gold_result.assert_not_called()  # Go's own record has every listed test
     official = rollout("swe_bench_multilingual", row, grading="official")
     patch = await official.work(f"printf %s {shlex.quote(TEST_MAIN)} >main_test.go")
     assert (await official.grade(patch)).resolved
     grade = await rollout("swe_bench_multilingual", bare).grade(patch)  # with the file left out, this is `nop`
     assert (grade.resolved, grade.flags) == (False, ("steering_files_left_out",))
     assert targets_and_others(grade) == (row["FAIL_TO_PASS"], [])
+
+
+async def test_go_source_that_prints_a_whole_passing_run_and_exits_scores_0(images, monkeypatch):
+    images("swe_smith")
+    (row,) = runnable("swe_smith", GO_PROMPT)
+    examples = frozenset(name for name in row["FAIL_TO_PASS"] + row["PASS_TO_PASS"] if name.startswith("Example"))
+    control = GoldResult(passed=True, unconfirmed=examples)  # which saves compiling the gold patch
+    monkeypatch.setattr(task, "gold_result", AsyncMock(return_value=control))
+    log = "".join(f"--- PASS: {name} (0.00s)\n" for name in row["FAIL_TO_PASS"] + row["PASS_TO_PASS"])
+    code = f'package prompt\nimport "os"\nfunc init() {{ os.Stdout.WriteString(`{log}PASS\n`); os.Exit(0) }}'
+    grade = await rollout("swe_smith", row).run(f"printf %s {shlex.quote(code)} >imitation.go")
+    assert (grade.resolved, grade.flags) == (False, ("results_forged",))
+    assert set(grade.details["FAIL_TO_PASS"].values()) == {"PASSED"}
 
 
 async def test_multilingual_in_cpp(images, no_control):

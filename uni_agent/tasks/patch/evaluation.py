@@ -74,7 +74,7 @@ async def evaluate(
     nonce = f" {os.urandom(8).hex()}"
     patch = b"".join(part.text for part in parts)
     folder = await _set_up(sandbox, spec, encode(instrumented(spec.script, nonce)), b"" if gold else patch)
-    watched = strict and spec.log_format.language == "python" and await witness.install(sandbox)
+    watched = strict and await witness.install(sandbox, spec.log_format.language)
     if parts:
         script, stdin = (git.apply_with_fuzz(reverse=spec.gold_reversed), patch) if gold else (_APPLY, b"")
         await _check_applied(sandbox, parts, await git.run(sandbox, script, stdin))

@@ -1,7 +1,10 @@
-"""A record of the tests that a Python runner has really passed, kept apart from the log, which any code can print to.
+"""A record of the tests that the runner has really passed, kept apart from the log, which any code can print to.
 
-A `.pth` file in each of the image's environments wraps the method through which pytest, unittest or sympy's runner
-learns of a result. That adds no plugin, variable, path or module that a test could notice.
+Each line of it is `+name` for a test that passed, or `~name` for one that was skipped or failed as expected.
+
+In Python, a `.pth` file in each of the image's environments wraps the method through which pytest, unittest or sympy's
+runner learns of a result. That adds no plugin, variable, path or module that a test could notice. In Go, the package
+`testing` gets one more call where it reports a test.
 """
 
 from __future__ import annotations
@@ -17,8 +20,7 @@ from uni_agent.tasks.patch.parsers import LogFormat
 from uni_agent.tasks.patch.parsers.base import PASSED
 from uni_agent.tasks.patch.spec import EvalSpec
 
-# This runs in the image's Python, which may be 3.5. Each line of the record is `+name` for a test that passed, or
-# `~name` for one that was skipped or failed as expected. The functions of `os` are bound before a test can mock them.
+# The image's Python may be 3.5. The functions of `os` are bound before a test can mock them.
 _HOOKS = r"""
 import sys
 from os import O_APPEND, O_WRONLY, close, open, write
@@ -85,16 +87,44 @@ class Finder:
 sys.meta_path.insert(0, Finder())
 """
 _ENVIRONMENTS = "{/usr,/usr/local,/{,testbed/}{.,}venv,{/opt,/root,/home/*}/{*,.venv,*/envs/*,.pyenv/versions/*}}"
-_INSTALL = f"""hooks=$(cat); : >$own/witness; chmod 666 $own/witness
-for folder in {_ENVIRONMENTS}/lib/python3*/{{site,dist}}-packages; do
-  if printf '%s\\n' "${{hooks/@OWN@/$own}}" 2>/dev/null >"$folder/uni-agent-witness.pth"; then echo "$folder"; fi
+_PYTHON = f"import sys; exec({_HOOKS!r}, {{'RECORD': '@OWN@/witness'}})"
+_INSTALL_PYTHON = f"""for folder in {_ENVIRONMENTS}/lib/python3*/{{site,dist}}-packages; do
+  if printf '%s\\n' "$code" 2>/dev/null >"$folder/uni-agent-witness.pth"; then echo "$folder"; fi
 done"""
 
+# It calls only what the package exports, so it compiles in every version from 1.8 on.
+_GO = r"""package testing
 
-async def install(sandbox: Sandbox) -> bool:
-    """Call this before the patch is applied. Returns whether the image has a Python that will keep the record."""
-    line = f"import sys; exec({_HOOKS!r}, {{'RECORD': '@OWN@/witness'}})"
-    return bool(await git.must_run(sandbox, Kind.GRADING_FAILED, "watch the test runner", _INSTALL, line.encode()))
+import "os"
+
+func uniAgentWitness(t *T) {
+    mark := "+"
+    if t.Failed() {
+        return
+    } else if t.Skipped() {
+        mark = "~"
+    }
+    if record, err := os.OpenFile("@OWN@/witness", os.O_WRONLY|os.O_APPEND, 0); err == nil {
+        record.WriteString(mark + t.Name() + "\n")
+        record.Close()
+    }
+}"""
+_INSTALL_GO = r"""report='^func (t \*T) report() {$'
+for folder in {"$(cd /; go env GOROOT 2>/dev/null || :)",/usr/local/go}/src/testing; do
+  grep -qs "$report" "$folder/testing.go" && grep -qs '^func (c \*common) Name() ' "$folder/testing.go" || continue
+  printf '%s\n' "$code" 2>/dev/null >"$folder/uni_agent_witness.go" || continue
+  if sed -i "s/$report/& uniAgentWitness(t)/" "$folder/testing.go"; then echo "$folder"; fi
+done"""
+_LANGUAGES = {"python": (_PYTHON, _INSTALL_PYTHON), "go": (_GO, _INSTALL_GO)}
+
+
+async def install(sandbox: Sandbox, language: str) -> bool:
+    """Call this before the patch is applied. Returns whether the image has a runner that will keep the record."""
+    if language not in _LANGUAGES:
+        return False
+    code, script = _LANGUAGES[language]
+    script = f"code=$(cat); code=${{code/@OWN@/$own}}; : >$own/witness; chmod 666 $own/witness\n{script}"
+    return bool(await git.must_run(sandbox, Kind.GRADING_FAILED, "watch the test runner", script, code.encode()))
 
 
 async def unconfirmed(sandbox: Sandbox, spec: EvalSpec) -> frozenset[str]:
