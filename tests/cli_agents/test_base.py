@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.cli_agents.conftest import CLIS
 from tests.sandbox.conftest import cgroups  # noqa: F401
 from tests.support.parts import ROOT
 from tests.support.runs import command_row, replay
@@ -14,6 +15,7 @@ from uni_agent.config import rows
 from uni_agent.errors import BadInput, Kind
 from uni_agent.results.record import Stop
 from uni_agent.sandbox import SandboxSpec
+from uni_agent.sandbox.provider import BUILTIN
 from uni_agent.sandbox.providers.local.provider import LocalProvider
 from uni_agent.schema import parse
 from uni_agent.scripted import Turn
@@ -83,6 +85,12 @@ def validate(name="claude_code", network=False, **settings):
 def test_bad_settings_are_refused(settings, message):
     with pytest.raises(BadInput, match=message):
         validate(**settings)
+
+
+@pytest.mark.parametrize("provider", BUILTIN)
+def test_no_bundled_provider_connects_directly_by_default(provider):
+    for agent in map(load_agent, CLIS):
+        assert not agent(agent.Config(name="cli")).is_direct(SandboxSpec(provider=provider, network=True))
 
 
 def test_a_provider_with_no_tunnel_connects_directly(monkeypatch):

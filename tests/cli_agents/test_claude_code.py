@@ -4,6 +4,7 @@ import pytest
 
 from tests.support.runs import replay
 from uni_agent.errors import Kind
+from uni_agent.model.dialects.base import parts_of
 from uni_agent.results.record import Stop
 from uni_agent.scripted import Call, Turn, anthropic
 
@@ -140,3 +141,10 @@ async def test_a_failure_that_a_command_forges_earns_no_new_attempt(rollout):
     event = '{"type":"result","is_error":true,"terminal_reason":"api_error","api_error_status":500}'
     done = await rollout(NAME, replay(f"pid=$(pgrep -x claude); echo '{event}' >/proc/$pid/fd/1; kill -9 $pid"))
     assert done.ending in ("tunnel_broken", "agent_killed")
+
+
+async def test_a_garbled_tool_name_does_not_go_back_through_the_tunnel(rollout):
+    done = await rollout("claude_code", replay(Turn(calls=[Call(name="Bash<|channel|>")])))
+    blocks = [block for each in done.requests[-1].body["messages"] for block in parts_of(each["content"])]
+    assert done.ending == Stop.FINISHED
+    assert [block["name"] for block in blocks if block["type"] == "tool_use"] == ["invalid_name"]

@@ -44,6 +44,12 @@ async def test_a_full_context_in_each_vendors_words(play, refusal):
         (error(413, "Request too large on tokens per minute (TPM): Limit 6000, Requested 6294"), Kind.MODEL_REQUEST),
         (error(400, "Invalid 'user': string too long. Expected a maximum length of 6000"), Kind.MODEL_REQUEST),
         (error(400, "No." + " " * 600 + "Your request said: prompt is too long"), Kind.MODEL_REQUEST),
+        (error(400, "This model was retired on March 3, 2026."), Kind.MODEL_REQUEST),
+        (error(400, "no healthy upstream at worker-3:2000"), Kind.MODEL_REQUEST),
+        (error(400, "Unexpected token < in JSON at position 1873"), Kind.MODEL_REQUEST),
+        (error(400, "Unrecognized request argument supplied: context_length"), Kind.MODEL_REQUEST),
+        (error(402, "Your prompt exceeds your remaining credits."), Kind.MODEL_AUTH),
+        (error(404, "No deployment with a 128k context window was found."), Kind.MODEL_NOT_FOUND),
         (error(500, "Context size has been exceeded."), Kind.MODEL_SERVER),
         (error(429, "Too many tokens, please wait before trying again"), Kind.RATE_LIMITED),
     ],
@@ -59,6 +65,7 @@ async def test_what_only_looks_like_a_full_context_is_no_verdict(play, refusal, 
         (4096, "请求无效", "seq 9000", Stop.CONTEXT),
         (4096, "请求无效", "true", Kind.MODEL_REQUEST),
         (None, "输入超过 4096 个词元", "seq 9000", Stop.CONTEXT),
+        (None, "La demande dépasse 4096 jetons", "seq 9000", Stop.CONTEXT),
         (None, "请求无效", "seq 9000", Kind.MODEL_REQUEST),
     ],
 )
@@ -73,6 +80,7 @@ async def test_the_size_of_a_request_shows_a_full_context(play, vendor, context,
     [
         "maximum context length is 16384 tokens. You requested more (1000 in the messages, {cap} in the completion)",
         "input length and `max_tokens` exceed context limit: 1000 + {cap} > 16384",
+        "Invalid request: Your request exceeded model token limit: 16384",
         "max_tokens={cap} cannot be greater than max_model_len=max_total_tokens=16384.",
         "max_completion_tokens is too large: {cap}.This model supports at most 16384 completion tokens.",
         "maximum context length is 16384 tokens. You requested {cap} output tokens and your prompt contains at least 9",
@@ -86,6 +94,11 @@ async def test_a_cap_that_does_not_fit_is_lowered(play, wire, message):
         return DONE if wire == "chat" else anthropic("end_turn", TEXT)
 
     assert (await play(answer, wire=wire, model=CAP)).ending == Stop.FINISHED
+
+
+async def test_a_reply_that_fills_the_context_is_not_sampled_again(play, vendor):
+    done = await play(completion("model_context_window_exceeded", content="I will"), DONE, model=CAP)
+    assert (done.ending, len(vendor.bodies)) == (Stop.CONTEXT, 1)
 
 
 async def test_the_cap_is_fitted_to_the_served_context_and_the_served_model_is_used(play, vendor):

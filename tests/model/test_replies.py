@@ -29,6 +29,20 @@ SAID = {"type": "message", "role": "assistant", "content": [{"type": "output_tex
 FUNCTION = {"type": "function_call", "call_id": "c1", "name": "shell", "arguments": '{"command": "touch harm"}'}
 
 
+def block_events(block, *stop_reasons, at_start=None):
+    return [
+        {"type": "message_start", "message": anthropic(at_start)},
+        {"type": "content_block_start", "index": 0, "content_block": block},
+        *({"type": "message_delta", "delta": {"stop_reason": reason}} for reason in stop_reasons),
+    ]
+
+
+def closings(*bodies):
+    """Events that close a stream of the Responses format, in one chunk."""
+    events = ({"type": f"response.{body['status']}", "response": body} for body in bodies)
+    return ["".join(f"data: {json.dumps(event)}\n\n" for event in events).encode()]
+
+
 @pytest.mark.parametrize(
     "reply",
     [
@@ -36,6 +50,8 @@ FUNCTION = {"type": "function_call", "call_id": "c1", "name": "shell", "argument
         *(completion(tool_calls=[call()], choice={"native_finish_reason": word}) for word in ("STOP", "completed")),
         [delta(tool_calls=[{"index": 0, **call()}]), "[DONE]"],
         f"data: {json.dumps(delta('tool_calls', tool_calls=[call()]))}\n\n",  # a stream that is labelled as JSON
+        [delta("null", tool_calls=[call()]), delta("tool_calls"), delta("stop")],
+        [delta(content=""), delta(content=[{"type": "thinking"}]), delta("stop", content="So.", tool_calls=[call()])],
         [b": processing\n\n", delta(role="assistant"), delta("tool_calls", tool_calls=[call()])],
     ],
 )
@@ -64,6 +80,8 @@ async def test_a_good_ending_is_acted_on(play, vendor, reply):
         [delta(tool_calls=[PIECE])],
         [delta(content="I will"), {"error": {"code": 502, "message": "gone"}, **delta("stop")}, "[DONE]"],
         [delta(content="I will"), b'data: {"choi'],
+        [delta("abort", content="I will"), delta("stop"), "[DONE]"],
+        [delta(content="I will"), b'event: error\ndata: {"code": "Internal", "message": "gone"}\n\n', delta("stop")],
     ],
 )
 async def test_any_other_ending_is_asked_for_again_and_is_then_a_fault(play, reply):
@@ -88,6 +106,10 @@ async def test_any_other_ending_is_asked_for_again_and_is_then_a_fault(play, rep
         ("messages", anthropic(None, TEXT), Kind.MODEL_SERVER),
         ("messages", anthropic("model_context_window_exceeded", USE), Stop.CONTEXT),
         ("messages", [{"type": "error", "error": {"type": "overloaded_error", "message": "Busy"}}], Kind.MODEL_SERVER),
+        ("messages", block_events(TEXT, at_start="end_turn"), Kind.MODEL_SERVER),
+        ("messages", block_events(TEXT, "error", "end_turn"), Kind.MODEL_SERVER),
+        ("messages", anthropic("end_turn", {"type": "text", "text": None}, TEXT), Stop.FINISHED),
+        ("responses", closings(responses("failed"), responses("completed", SAID)), Kind.MODEL_SERVER),
         ("responses", responses("completed", SAID), Stop.FINISHED),
         ("responses", responses("failed", FUNCTION), Kind.MODEL_SERVER),
         ("responses", responses("incomplete", SAID, reason="content_filter"), Kind.CONTENT_FILTER),
@@ -115,6 +137,9 @@ async def test_a_refusal_is_the_models_answer_and_is_flagged(play):
         ("chat", completion("length", tool_calls=HARM), DONE),
         ("chat", completion("length", content="I was sayi"), DONE),
         ("chat", completion("tool_calls", tool_calls=HARM, usage={**USAGE, "completion_tokens": 99}), DONE),
+        ("chat", completion(content="I was sayi", usage={**USAGE, "completion_tokens": 99}), DONE),
+        ("chat", [delta("length", tool_calls=[PIECE]), delta("tool_calls"), "[DONE]"], DONE),
+        ("messages", block_events(USE, "max_tokens", "tool_use"), anthropic("end_turn", TEXT)),
         ("messages", anthropic("max_tokens", USE), anthropic("end_turn", TEXT)),
         ("responses", responses("incomplete", FUNCTION, reason="max_output_tokens"), responses("completed", SAID)),
     ],
@@ -131,6 +156,19 @@ async def test_a_lost_call_is_asked_for_again_and_then_the_model_is_told(play, v
     assert (done.ending, done.files) == (Stop.FINISHED, ["done"])
     assert vendor.bodies[2] == vendor.bodies[0] and "could not be read" in vendor.bodies[3]["messages"][-1]["content"]
     assert (await play(lost, max_steps=3, model={"max_retries": 0})).ending == Stop.MAX_STEPS
+
+
+async def test_a_streamed_call_that_begins_and_never_arrives_is_a_lost_call(play, vendor):
+    lost = [{"type": "response.output_item.added", "item": FUNCTION}, *closings(responses("completed", SAID))]
+    done = await play(lost, lost, lost, responses("completed", SAID), wire="responses")
+    assert (done.files, done.record.flags, len(vendor.bodies)) == ([], ["unreadable_call"], 4)
+
+
+def test_a_cut_off_stream_reaches_a_client_with_one_ending():
+    cut, good = responses("incomplete", FUNCTION, reason="max_output_tokens"), responses("completed", FUNCTION)
+    events = [{"type": f"response.{body['status']}", "response": body} for body in (cut, good)]
+    [ending] = DIALECTS["responses"].stream().cut_off(events)
+    assert (ending["type"], ending["response"]["output"]) == ("response.incomplete", [])
 
 
 @pytest.mark.parametrize(

@@ -1,11 +1,13 @@
 """What ReAct sends: reasoning state, cache marks, keys and headers, on each wire format."""
 
+import html
 import json
+from urllib.parse import quote
 
 import pytest
 
 from tests.model.conftest import DONE, KEY, WORK, call, completion, delta, error
-from tests.model.test_replies import SAID, TEXT, anthropic, responses
+from tests.model.test_replies import FUNCTION, SAID, TEXT, USE, anthropic, responses
 from tests.support.runs import Workspace, command_row, replay
 from uni_agent import BadInput, run
 from uni_agent.cli.drive import resume_command
@@ -144,6 +146,35 @@ async def test_a_garbled_tool_name_does_not_go_back(play, vendor):
     await play(completion(tool_calls=[call("{}", name="shell <|channel|>")]), DONE)
     _, reply, result = vendor.bodies[1]["messages"]
     assert reply["tool_calls"][0]["function"]["name"] == "invalid_name" and "shell <|channel|>" in result["content"]
+
+
+@pytest.mark.parametrize("wire", ["messages", "responses"])
+async def test_an_empty_tool_name_does_not_go_back(play, vendor, wire):
+    replies = {
+        "messages": (anthropic("tool_use", USE | {"name": ""}), anthropic("end_turn", TEXT)),
+        "responses": (responses("completed", FUNCTION | {"name": ""}), responses("completed", SAID)),
+    }
+    assert (await play(*replies[wire], wire=wire)).ending == Stop.FINISHED
+    assert '"name": ""' not in json.dumps(vendor.bodies[1])
+
+
+ODD_KEY = "sk-first/second+third&fourth="
+
+
+@pytest.mark.parametrize(
+    "reply",
+    [
+        (401, json.dumps({"error": ODD_KEY}).replace("/", "\\/").replace("&", "\\u0026")),
+        (403, f"<a href='/login?key={quote(ODD_KEY, safe='')}'>{html.escape(ODD_KEY)}</a>"),
+        (404, "Cannot POST /v1/chat/completions?api-version=2024-10-21&sig=in-the-query"),
+        "x" * 280 + ODD_KEY,
+    ],
+)
+async def test_a_key_that_a_server_quotes_is_hidden_however_it_is_written(play, vendor, tmp_path, reply):
+    url = f"{vendor.url}?api-version=2024-10-21&sig=in-the-query"
+    done = await play(reply, reply, reply, DONE, model={"api_key": ODD_KEY, "base_url": url})
+    shown = done.said + (tmp_path / "log/task.log").read_text()
+    assert "[key]" in shown and not any(part in shown for part in ("first", "fourth", "in-the-query", "version=[key]"))
 
 
 def test_the_printed_resume_command_hides_a_header():

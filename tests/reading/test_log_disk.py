@@ -6,12 +6,14 @@ import re
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
 from tests.support.parts import ROOT, program
-from tests.support.runs import Workspace, replay
+from tests.support.runs import Workspace, command_row, replay
 from uni_agent.results import claim
+from uni_agent.results.journal import read_run
 from uni_agent.scripted import ScriptedModel
 
 WRITE_TO_A_FULL_DISK = """
@@ -89,6 +91,29 @@ def test_a_lost_claim_names_its_cause(tmp_path, monkeypatch, damage, cause):
         damage(logs)
         assert re.search(cause, held.why_lost())
         assert causes.get(timeout=60)
+
+
+def run_and_damage_the_journal(tmp_path, damage):
+    space = Workspace(tmp_path, [command_row("a"), command_row("b")])
+
+    def policy(request):
+        if request.turn and "Task b." in request.prompt:
+            damage(space.log_dir / "r.journal.jsonl")
+        return replay("touch done")(request)
+
+    with ScriptedModel(policy) as model:
+        return space.run("--run-id", "r", "--concurrency", "1", model=model)
+
+
+def test_a_deleted_journal_is_written_back_with_every_verdict(tmp_path):
+    run = run_and_damage_the_journal(tmp_path, Path.unlink)
+    assert run.status == 0 and "has been written back" in run.err
+    assert [record.outcome for record in read_run(run.log_dir, "r").rollouts()] == ["resolved"] * 2
+
+
+def test_an_emptied_journal_stops_the_run(tmp_path):
+    run = run_and_damage_the_journal(tmp_path, lambda path: path.write_bytes(b""))
+    assert (run.status, run.outcomes[0]) == (1, "resolved") and "was emptied or replaced" in run.err
 
 
 def test_a_run_whose_log_folder_is_deleted_says_so_and_keeps_its_verdict(tmp_path):

@@ -35,7 +35,7 @@ class Chat:
         self._link = link
         self._dialect = dialect
         self._keep = keep
-        self._tool_names = {tool["function"]["name"] for tool in tools}
+        self._tools = tools
         config, name = link.config, link.endpoint.model_name
         system = [message for message in messages if message["role"] in ("system", "developer")]
         body = ({"model": name} if name else {}) | dialect.settings(system, tools) | config.sampling()
@@ -73,9 +73,9 @@ class Chat:
         marked = self._last_item and dialect.cached(self._last_item)
         history = self._earlier, self._latest if marked is self._last_item else orjson.dumps(marked)
         reply = await self._link.call(Request(dialect, template.settings, history, self._size, cap, template.cap_key))
-        garbled = {call.name for call in reply.calls if not TOOL_NAME.fullmatch(call.name)} - self._tool_names
+        garbled = garbled_names(reply, self._tools)
         message, items = reply.message, dialect.echo(reply)
-        self._add(*_renamed([[message], items], garbled) if garbled else ([message], items))
+        self._add(*renamed([[message], items], garbled) if garbled else ([message], items))
         self._keep(self._unkept)
         self._unkept = []
         if reply.usage.prompt_tokens:
@@ -96,11 +96,17 @@ class Chat:
         return serialised
 
 
-def _renamed(value: Any, names: set[str]) -> Any:
+def garbled_names(reply: Reply, tools: list[Json]) -> set[str]:
+    """The names in the reply's calls that are neither valid nor offered."""
+    invalid = {call.name for call in reply.calls if not TOOL_NAME.fullmatch(call.name)}
+    return invalid and invalid - {(tool.get("function") or tool).get("name") for tool in tools}
+
+
+def renamed(value: Any, names: set[str]) -> Any:
     """Hosted APIs refuse a history that holds an invalid tool name, so a model could earn an `error` with one."""
     if isinstance(value, list):
-        return [_renamed(each, names) for each in value]
+        return [renamed(each, names) for each in value]
     if not isinstance(value, dict):
         return value
-    renamed = {key: _renamed(each, names) for key, each in value.items()}
-    return renamed | ({"name": "invalid_name"} if str(value.get("name")) in names else {})
+    copy = {key: renamed(each, names) for key, each in value.items()}
+    return copy | ({"name": "invalid_name"} if str(value.get("name")) in names else {})

@@ -7,7 +7,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
-from urllib.parse import urlsplit, urlunsplit
+from urllib.parse import parse_qsl, urlsplit, urlunsplit
 
 from pydantic import Field, JsonValue, field_validator
 
@@ -15,6 +15,7 @@ from uni_agent.schema import Config, Count, KeyProblem, Seconds, Text
 
 SHORTEST_SECRET = 8  # stand-ins such as "EMPTY" are ordinary words
 AZURE = re.compile(r"^[^/]*//[^/]*\.azure\.(com|us|cn)\b|/openai/deployments/|[?&]api-version=")
+SECRET_PARAMETER = re.compile(r"key|token|secret|sig|auth|pass|code", re.IGNORECASE)
 VARIABLE = re.compile(r"\$\{(\w+)\}")
 
 
@@ -101,6 +102,14 @@ def _expand(key: str, value: str) -> str:
     return value.strip()
 
 
+def _spellings(character: str) -> str:
+    """A pattern for the ways in which a server may write one character of a key."""
+    if character.isalnum():
+        return character
+    code = ord(character)
+    return rf"(?:\\{{0,4}}{re.escape(character)}|%(?:25)?{code:02x}|\\{{1,4}}u{code:04x}|&#?\w{{2,6}};)"
+
+
 @dataclass(frozen=True)
 class Endpoint:
     base_url: str
@@ -134,11 +143,19 @@ class Endpoint:
         return headers
 
     def secrets(self) -> list[str]:
-        """What no log may show, the longest first: the key, and each header's value with and without its scheme."""
-        values = {self.api_key or ""}
+        """What no log may show, the longest first: the key, any key in the URL's query, and each header's value with
+        and without its scheme."""
+        query = parse_qsl(urlsplit(self.base_url).query.replace("+", "%2B"))
+        values = {self.api_key or "", *(value for name, value in query if SECRET_PARAMETER.search(name))}
         for value in self.extra_headers.values():
             values |= {value, value.rpartition(" ")[2]}
         return sorted((value for value in values if len(value) >= SHORTEST_SECRET), key=len, reverse=True)
+
+    def redact(self, said: bytes) -> bytes:
+        """Servers quote keys, also escaped for JSON, a URL or HTML. Call this before the text is shortened."""
+        for secret in self.secrets():
+            said = re.sub("".join(map(_spellings, secret)).encode(), b"[key]", said, flags=re.IGNORECASE)
+        return said
 
     def __str__(self) -> str:
         return self.base_url.partition("?")[0]  # a query may hold a key

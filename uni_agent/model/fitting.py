@@ -9,7 +9,7 @@ import re
 import orjson
 
 from uni_agent.model.dialects import Ending, Reply
-from uni_agent.model.refusals import NOT_TOKENS, Refused
+from uni_agent.model.refusals import NOT_TOKENS, Refused, says_context_is_full
 from uni_agent.model.request import Request
 from uni_agent.model.server import Quirks, Server
 
@@ -27,6 +27,8 @@ _UNKNOWN = re.compile(
     re.IGNORECASE,
 )
 _NUMBER = re.compile(r"(?<![\w.-])\d{4,8}(?![\w-]|\.\d)")
+_BLAMES_PROMPT = re.compile(r"prompt|input|message", re.IGNORECASE)
+_PORT = re.compile(r"(?<=[\w\]]):\d+", re.ASCII)
 _LIMIT = re.compile(r"context (?:length|window) (?:is|of) (\d+)|\d+ \+ \d+ > (\d+)")
 _PROMPT = re.compile(
     r"(\d+) in the messages|(\d+) tokens from the input|(?:has|contains) (\d+) input tokens|(\d+) \+ \d+ > \d+"
@@ -78,8 +80,11 @@ class Fitter:
             refusal.overflow = self._size_shows_overflow(request, refusal.said, context)
         if request.cap is None:
             return False
+        # A server may add the cap to the prompt without saying so.
+        vague = says_context_is_full(refusal.status, refusal.said) and not _BLAMES_PROMPT.search(refusal.said)
+        may_count_cap = vague and request.cap > LEAST_CAP and not server.is_gateway
         crowded = shown and server.context and self.estimate(request) + request.cap > server.context
-        if _CAP.search(refusal.said) or (crowded and not refusal.overflow):
+        if _CAP.search(refusal.said) or (crowded and not refusal.overflow) or may_count_cap:
             return _lower_cap(request, refusal, learned)
         return False
 
@@ -92,12 +97,12 @@ class Fitter:
             self._raise_cap |= not server.context or used < server.context - TEMPLATE_TOKENS
 
     def _size_shows_overflow(self, request: Request, said: str, context: int | None) -> bool:
-        """In whatever words, the request has passed the known context, or a number in the message that the last one
+        """In whatever words, the request has passed the known context, or a length in the message that the last one
         was still under."""
         tokens = self.estimate(request, BYTES_PER_TOKEN if self._counted_tokens else 4)
         if context and tokens >= context:
             return True
-        return bool(self._counted_tokens) and any(self._counted_tokens <= each <= tokens for each in _numbers(said))
+        return bool(self._counted_tokens) and any(self._counted_tokens <= each <= tokens for each in _lengths(said))
 
 
 def _drop_or_rename(request: Request, said: str, learned: Quirks) -> bool:
@@ -134,6 +139,13 @@ def _lower_cap(request: Request, refusal: Refused, learned: Quirks) -> bool:
     else:
         return False
     return True
+
+
+def _lengths(said: str) -> list[int]:
+    """The numbers that may be a context length, and not a year, a port, an error code or a place in the body."""
+    if re.search(r"tokens|\d\s*token|词元", said, re.IGNORECASE):
+        return _numbers(said)
+    return [number for number in _numbers(_PORT.sub("", said)) if number % 100 == 0 or number % 128 in (0, 127)]
 
 
 def _numbers(said: str) -> list[int]:

@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import aiohttp
-import orjson
 
 from uni_agent import jsontext
 from uni_agent.errors import Fault, Kind
@@ -24,7 +23,7 @@ from uni_agent.model.meter import Meter, Writing
 from uni_agent.model.playback import Playback
 from uni_agent.model.pool import ModelPool
 from uni_agent.model.reading import Listener, Reading, read_body
-from uni_agent.model.refusals import Refused
+from uni_agent.model.refusals import ContextFilled, Refused
 from uni_agent.model.request import Request
 from uni_agent.model.server import Quirks, Server
 from uni_agent.model.supervisor import Supervisor
@@ -161,13 +160,13 @@ class ModelLink:
         self.meter.add(reply.usage, main=request.main)
         if self.endpoint.direct:
             writing.reported(amount((reply.body.get("usage") or {}).get("writing_seconds")) or 0)
-        elif reply.calls and reply.ending is Ending.GOOD and self._is_at_a_limit(request, reply):
+        elif reply.ending is Ending.GOOD and self._is_at_a_limit(request, reply):
             reply.ending = Ending.CUT_OFF
         self._lost_calls = self._lost_calls + 1 if reply.ending is Ending.LOST_CALL else 0
         ask_again = 0 < self._lost_calls <= min(LOST_CALL_RETRIES, self.config.max_retries) and _uncommitted(listener)()
         how = f"with '{reply.reason[:100]}'" if reply.reason else "without saying why"
         if reply.ending is Ending.CONTEXT_FULL:
-            raise Refused(self.endpoint, 400, orjson.dumps({"error": {"message": "the context window is full"}}))
+            raise ContextFilled(self.endpoint)
         if reply.ending is Ending.FILTERED:
             raise Fault(Kind.CONTENT_FILTER, f"the content filter of {self.endpoint} ended a reply {how}")
         if reply.ending is Ending.BROKEN or ask_again:
@@ -176,7 +175,7 @@ class ModelLink:
         return reply
 
     def _is_at_a_limit(self, request: Request, reply: Reply) -> bool:
-        """Some servers say "tool_calls" of any reply that holds a call, even if it was cut off."""
+        """Some servers say "tool_calls" or "stop" of a reply that was cut off."""
         usage, context = reply.usage, self._transport.server.context
         return usage.completion_tokens == request.cap or usage.prompt_tokens + usage.completion_tokens == context
 

@@ -93,7 +93,8 @@ class Reading:
         return body
 
     def __str__(self) -> str:
-        return " ".join(self._last[:300].decode(errors="replace").split()) or "it was empty"
+        start = self._endpoint.redact(self._last[:65536])[:300]
+        return " ".join(start.decode(errors="replace").split()) or "it was empty"
 
 
 def _is_stream(content_type: str, start: bytes) -> bool:

@@ -17,13 +17,21 @@ from uni_agent.model.endpoint import Endpoint
 # Only the start of a message is read: further on, a server may quote the request, which can hold any words.
 MESSAGE_LENGTH = 600
 CONTEXT_FULL = re.compile(
-    r"context[ _]?(length|window|size|limit)|maximum (model|allowed|prompt|input|sequence) length|model token limit"
+    r"maximum (model|allowed|prompt|input|sequence) length|model token limit"
     r"|(prompt|input)( \w+)? (is )?too long|(prompt|input|message)s?( tokens?| length| token count)?( \S+)? exceeds?\b"
     r"|exceeds? (the )?max(imum)? (message|number of) tokens|range of input length"
     r"|max_(new_|completion_)?tokens must be at least 1, got (0|-)",
     re.IGNORECASE,
 )
-RATE = re.compile(r"\b(per (second|minute|min|hour|day)|[TR]P[MD]|rate[ _-]?limit\w*|quota)\b", re.IGNORECASE)
+# A message may name the context as a setting or as a model's feature. It must also say that something is too much.
+CONTEXT = re.compile(r"context[ _]?(length|window|size|limit)", re.IGNORECASE)
+EXCESS = re.compile(
+    r"exceed|overflow|[ _]limit|>|\b(max|maximum|too|than|over|past|beyond|full|fit|out of|enough|reached|reduce)\b",
+    re.IGNORECASE,
+)
+RATE = re.compile(  # or another limit of the account
+    r"\b(per (second|minute|min|hour|day)|[TR]P[MD]|rate[ _-]?limit\w*|quota|credits?|balance|billing)\b", re.IGNORECASE
+)
 NOT_TOKENS = re.compile(r"\b(bytes|[KM]i?B)\b|string too long")
 FILTERED = re.compile(r"content_filter|content_policy_violation|SensitiveContentDetected|data_inspection_failed")
 STATUS_BY_WORD = {
@@ -44,8 +52,7 @@ class Refused(Fault):
     """The endpoint answered with an error, as an HTTP status or inside a 200."""
 
     def __init__(self, endpoint: Endpoint, status: int, body: bytes, retry_after: float | None = None) -> None:
-        for secret in endpoint.secrets():  # some servers quote the key that they refuse
-            body = body.replace(secret.encode(), b"[key]")
+        body = endpoint.redact(body)
         self.status = status
         self.body = body
         self.retry_after = retry_after
@@ -74,12 +81,23 @@ class Refused(Fault):
         return self.kind is Kind.MODEL_REQUEST and not RATE.search(self.said)
 
 
+class ContextFilled(Refused):
+    """The model wrote until its context was full. To ask again would give it a second sample."""
+
+    def __init__(self, endpoint: Endpoint) -> None:
+        super().__init__(endpoint, 400, orjson.dumps({"error": {"message": "the context window is full"}}))
+
+    @property
+    def about_the_request(self) -> bool:
+        return False
+
+
 def says_context_is_full(status: int, message: str) -> bool:
     """A rate limit may also speak of too many tokens, a proxy of too many bytes, and a 5xx of a shared cache."""
     message = message[:MESSAGE_LENGTH]
     if not 400 <= status < 500 or status in (408, 429) or RATE.search(message) or NOT_TOKENS.search(message):
         return False
-    return bool(CONTEXT_FULL.search(message))
+    return bool(CONTEXT_FULL.search(message) or (CONTEXT.search(message) and EXCESS.search(message)))
 
 
 def _message(body: bytes) -> str:

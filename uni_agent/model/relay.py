@@ -14,6 +14,7 @@ from aiohttp import web
 
 from uni_agent import jsontext
 from uni_agent.errors import Fault, Kind
+from uni_agent.model.chat import garbled_names, renamed
 from uni_agent.model.conversation import MAIN
 from uni_agent.model.dialects import BY_ROUTE, Dialect, Ending, Json
 from uni_agent.model.dialects.base import MAX_CUT_OFFS
@@ -41,6 +42,7 @@ class Relay:
         self.fault: Fault | None = None  # why the agent's latest request for a reply failed, if it did
         self._backing_off = contextlib.ExitStack()  # stops the clock from a broken reply until the client asks again
         self._cut_offs = 0  # in a row
+        self._garbled: set[str] = set()  # tool names that the model wrote, and that must not go back to the endpoint
         # Set once the endpoint has outlasted our retries. No request goes out after that.
         self.given_up: asyncio.Future[Fault] = asyncio.get_running_loop().create_future()
 
@@ -85,6 +87,8 @@ class Relay:
         extra = {key: value for key, value in config.extra_body.items() if key not in dialect.streaming}
         if any(key in extra for key in dialect.cap_keys):
             body = {key: value for key, value in body.items() if key not in dialect.cap_keys}
+        if self._garbled and not self.link.endpoint.direct and dialect.history_key in body:  # a gateway takes any name
+            body = body | {dialect.history_key: renamed(body[dialect.history_key], self._garbled)}
         streaming = dialect.streaming if body.get("stream") else {}
         request = Request.of(dialect, body | streaming | config.sampling() | extra, headers)
         if cap := config.max_tokens_per_turn:
@@ -117,6 +121,7 @@ class Relay:
             return stream
         self.fault = self.fault if asked.aside else None
         self.link.conversations.answered(asked, reply)
+        self._garbled |= garbled_names(reply, asked.tools)
         self._cut_offs = 0 if reply.ending is Ending.GOOD else self._cut_offs + 1
         is_codex = dialect.route == "responses" and headers.get("user-agent", "").startswith("codex")
         rest = playback.rest(reply, with_note_for_codex if is_codex and self._cut_offs < MAX_CUT_OFFS else list)

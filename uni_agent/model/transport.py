@@ -140,6 +140,7 @@ class Transport:
                 result = await post.read(response, on_token, writing)
         except (aiohttp.ClientError, TimeoutError) as error:
             why = error.message if isinstance(error, aiohttp.ClientResponseError) else str(error).partition("?")[0]
+            why = endpoint.redact(why.encode(errors="replace")).decode()
             why = f"it sent no token for {patience:g} s (agent.model.request_timeout)" if silence.expired() else why
             raise Fault(Kind.MODEL_CONNECTION, f"cannot reach {endpoint}: {why or 'it did not answer'}") from None
         if not self._pool.proven:

@@ -8,7 +8,9 @@ A training run has no plan, and its entries are those of `training`.
 from __future__ import annotations
 
 import contextlib
+import logging
 import os
+import shutil
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -21,6 +23,8 @@ from uni_agent.results import layout
 from uni_agent.results.record import FORMAT_VERSION, Record
 from uni_agent.results.training import Training
 from uni_agent.usage import Usage
+
+log = logging.getLogger("uni_agent")
 
 
 class PlannedRow(NamedTuple):
@@ -128,19 +132,35 @@ def _apply_line(run: Run, line: bytes, path: Path) -> None:
         raise BadInput(f"{path}: the line at byte {run.read_up_to} is not a journal entry. Remove it.") from None
 
 
+def _write_back(fd: int, path: Path) -> None:
+    """Copy a deleted file that is still open to its path, and let `fd` stand for the copy."""
+    with (
+        open(fd, "rb", closefd=False) as deleted,
+        open(os.open(path, os.O_RDWR | os.O_APPEND | os.O_CREAT | os.O_EXCL, 0o644), "ab") as copy,
+    ):
+        deleted.seek(0)
+        shutil.copyfileobj(deleted, copy)
+        copy.flush()
+        os.dup2(copy.fileno(), fd, inheritable=False)
+
+
 class Journal:
     """The writer. With no path, the run is kept in memory only."""
 
     def __init__(self, run: Run, path: Path | None) -> None:
         self.run = run
-        self._fd = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o644) if path else None
-        self._torn = self._fd is not None and os.fstat(self._fd).st_size > run.read_up_to
+        self._path = path
+        self._fd = os.open(path, os.O_RDWR | os.O_APPEND | os.O_CREAT, 0o644) if path else None
+        self._size = 0 if self._fd is None else os.fstat(self._fd).st_size
+        self._torn = self._fd is not None and self._size > run.read_up_to
 
     def append(self, entry: dict[str, Any]) -> None:
-        """Raises OSError on a full disk. The entry then counts in memory, and the file is as it was."""
+        """Raises OSError on a full disk, or if the file was emptied or replaced. The entry then counts in memory, and
+        the file is as it was."""
         self.run.apply(entry)
-        if self._fd is None:
+        if self._fd is None or self._path is None:
             return
+        self._check_file(self._fd, self._path)
         # "#" makes sure that a torn line stays unreadable, also one that lacks only its newline.
         line = memoryview((b"#\n" if self._torn else b"") + orjson.dumps(entry, option=orjson.OPT_APPEND_NEWLINE))
         size, was_torn, self._torn = os.fstat(self._fd).st_size, self._torn, True
@@ -151,7 +171,18 @@ class Journal:
             os.ftruncate(self._fd, size)
             self._torn = was_torn
             raise
-        self._torn = False
+        self._size, self._torn = os.fstat(self._fd).st_size, False
+
+    def _check_file(self, fd: int, path: Path) -> None:
+        """Entries must not go to a file that nobody can find. Sizes are compared, because a mounted bucket may give
+        one file several inode numbers."""
+        try:
+            if path.stat().st_size < self._size:
+                raise OSError(f"{path} was emptied or replaced during the run, and lacks some of its entries")
+        except (FileNotFoundError, NotADirectoryError):
+            if path.with_name(f"{self.run.run_id}.lock").exists():  # if that is gone too, the run's claim reports it
+                _write_back(fd, path)
+                log.warning("The journal %s was deleted or moved during the run, and has been written back.", path)
 
     def sync(self) -> None:
         """Make the entries so far outlast a power cut. It blocks."""

@@ -18,6 +18,7 @@ Json = dict[str, Any]
 
 # What reading JSON of an unexpected shape raises.
 MISSHAPEN = (ValueError, LookupError, TypeError, AttributeError, RecursionError)
+REPLY_KEYS = ("choices", "content", "output", "type", "usage")  # any reply or event of a stream has one of these
 MAX_CUT_OFFS = 4  # in a row; the last of them ends an episode, as it does in Claude Code
 CUT_OFF_NOTE = (
     "Your last reply was cut off at the output token limit, so no tool call in it was run. "
@@ -51,6 +52,7 @@ ENDINGS = {
     for word in words.split()
 }
 PROMISES_A_CALL = ("tool_calls", "tool_call", "function_call", "tool_use")
+NO_ENDING_YET = ("null", "none")  # some servers send these as text in mid-stream
 
 
 @dataclass(frozen=True, slots=True)
@@ -98,6 +100,13 @@ class Reply:
 def is_models_own(reason: object) -> bool:
     """Whether a reply that ended with this word was ended by the model or its cap, and not by a failure."""
     return ENDINGS.get(str(reason).lower()) in (Ending.GOOD, Ending.CUT_OFF, Ending.LOST_CALL)
+
+
+def prevailing(earlier: Any, later: Any) -> Any:
+    """Of two endings in one stream. A proxy may close a reply that failed or was cut off with a `stop` of its own."""
+    word = str(earlier or None).lower()
+    says_more = word not in NO_ENDING_YET and (ENDINGS.get(word) is not Ending.GOOD or word in PROMISES_A_CALL)
+    return earlier if not later or (says_more and ENDINGS.get(str(later).lower()) is Ending.GOOD) else later
 
 
 def ending_of(reply: Reply, complete: bool) -> Ending:
@@ -152,7 +161,9 @@ class Dialect(ABC):
 
     def error(self, body: Json) -> Any:
         """The error that a body or an event holds, although the HTTP status was 200."""
-        return body.get("error") or (body if "error" in (body.get("object"), body.get("type")) else None)
+        is_error = "error" in (body.get("object"), body.get("type"))
+        is_bare = isinstance(body.get("message") or body.get("detail"), str) and body.keys().isdisjoint(REPLY_KEYS)
+        return body.get("error") or (body if is_error or is_bare else None)
 
     @abstractmethod
     def cut_off(self, body: Json) -> Json:

@@ -11,6 +11,7 @@ from uni_agent.usage import Usage
 
 # In a stream these come whole, and some servers repeat them. Other texts come in pieces.
 WHOLE = ("role", "id", "type", "name", "format", "thought_signature")
+REASONS = ("finish_reason", "native_finish_reason")
 
 
 class ChatDialect(Dialect):
@@ -106,7 +107,8 @@ class ChatStream(Stream):
             self.closing |= bool(delta.get("tool_calls") or choice.get("finish_reason"))
             wrote |= any(value for key, value in delta.items() if key != "role")
             if not choice.get("index"):
-                self._choice |= {key: value for key, value in choice.items() if value and key != "delta"}
+                ends = {key: base.prevailing(self._choice.get(key), choice[key]) for key in REASONS if choice.get(key)}
+                self._choice |= {key: value for key, value in choice.items() if value and key != "delta"} | ends
                 self._add(delta)
         return wrote
 
@@ -115,8 +117,16 @@ class ChatStream(Stream):
             if key == "tool_calls":
                 for piece in value or ():
                     self._add_to_call(piece)
+            elif key == "content" and (isinstance(value, list) or type(self._message.get(key)) is list):
+                self._add_parts(base.parts_of(value or None))
             else:
                 _merge(self._message, key, value)
+
+    def _add_parts(self, parts: list[Json]) -> None:
+        """One reply's content may come partly as text and partly as a list of parts, such as its thinking."""
+        if isinstance(text := self._message.get("content"), base.Pieces):
+            self._message["content"] = base.parts_of("".join(text) or None)
+        _merge(self._message, "content", parts)
 
     def _add_to_call(self, piece: Json) -> None:
         """Gemini gives every call the same index, or none, so a new id also starts a new call."""

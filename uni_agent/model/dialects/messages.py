@@ -75,8 +75,9 @@ class MessagesDialect(Dialect):
         for block in reply.body["content"]:
             unsigned = block["type"] == "thinking" and not block.get("signature") and reply.ending is Ending.CUT_OFF
             if _is_call(block):
-                blocks.append(block | {"input": orjson.Fragment(next(calls).text)})
-            elif not unsigned and (block["type"] != "text" or block["text"].strip()):
+                call = next(calls)
+                blocks.append(block | {"name": call.name, "input": orjson.Fragment(call.text)})
+            elif not unsigned and (block["type"] != "text" or base.text_in([block]).strip()):
                 blocks.append(block)
         return [{"role": "assistant", "content": blocks}] if blocks else []
 
@@ -167,9 +168,10 @@ class MessagesStream(Stream):
                 if _is_call(block) and self._first_call is None:
                     self._first_call, self.closing = index, True
             case {"type": "message_start", "message": message}:
-                self._message, self._usage = dict(message), dict(message.get("usage") or {})
+                self._message, self._usage = {**message, "stop_reason": None}, dict(message.get("usage") or {})
             case {"type": "message_delta", "delta": delta}:
-                self._message |= {key: value for key, value in delta.items() if value}
+                reason = base.prevailing(self._message.get("stop_reason"), delta.get("stop_reason"))
+                self._message |= {key: value for key, value in delta.items() if value} | {"stop_reason": reason}
                 self._usage |= {key: value for key, value in (event.get("usage") or {}).items() if value is not None}
                 self.closing = True
             case {"type": "message_stop"}:

@@ -13,6 +13,7 @@ from uni_agent.usage import Usage
 ENDS = ("response.completed", "response.incomplete", "response.failed")
 FREE_TEXT = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
 CUT_OFF = {"status": "incomplete", "incomplete_details": {"reason": "max_output_tokens"}}
+LOST_CALL = {"status": "incomplete", "incomplete_details": {"reason": "malformed_function_call"}}
 NOTE = {"type": "message", "role": "user", "content": [{"type": "input_text", "text": base.CUT_OFF_NOTE}]}
 
 
@@ -77,7 +78,9 @@ class ResponsesDialect(Dialect):
         calls, items = iter(reply.calls), []
         for item in reply.body["output"]:
             call = next(calls) if "call_id" in item else None
-            items.append(item | {"arguments": call.text} if call and "arguments" in item else item)
+            if call and "arguments" in item:
+                item = item | {"name": item.get("name") or call.name, "arguments": call.text}
+            items.append(item)
         while items and reply.ending is not Ending.GOOD and items[-1]["type"] == "reasoning":
             items.pop()
         return items
@@ -169,7 +172,7 @@ class ResponsesStream(Stream):
             self._first_call, self.closing = event.get("output_index", 0), True
         if kind == "response.output_item.done":
             self._items.append(item)
-        elif kind in ENDS:
+        elif kind in ENDS and self._response.get("status", "completed") == "completed":
             self._response = {"status": kind.removeprefix("response."), **event["response"]}
             self.complete = self.closing = True
         return bool(kind.endswith(".delta") and event.get("delta")) or kind == "response.output_item.done"
@@ -177,14 +180,18 @@ class ResponsesStream(Stream):
     def body(self) -> Json:
         """The items are those of the events. The closing copy may lack their encrypted reasoning, or have other ids."""
         closing = self._response.get("output") or []
-        return self._response | {"output": self._items if len(self._items) >= len(closing) else closing}
+        items = self._items if len(self._items) >= len(closing) else closing
+        lost = self._first_call is not None and not any("call_id" in item for item in items)
+        says_good = self._response.get("status") == "completed" and not self._response.get("incomplete_details")
+        return self._response | {"output": items} | (LOST_CALL if lost and says_good else {})
 
     def cut_off(self, events: list[Json]) -> list[Json]:
         kept: list[Json] = []
         for event in events:
             if event.get("type") in ENDS:
                 kept.append(event | {"type": "response.incomplete", "response": _cut_off(event["response"])})
-            elif "call_id" not in (event.get("item") or {}) and (
+                break
+            if "call_id" not in (event.get("item") or {}) and (
                 self._first_call is None or event.get("output_index", -1) < self._first_call
             ):
                 kept.append(event)
