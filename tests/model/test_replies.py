@@ -5,8 +5,12 @@ import json
 import pytest
 
 from tests.model.conftest import DONE, USAGE, WORK, call, completion, delta, error
+from uni_agent import sse
 from uni_agent.errors import Kind
-from uni_agent.model.dialects import DIALECTS
+from uni_agent.model import Endpoint, ModelLink
+from uni_agent.model.dialects import DIALECTS, Ending
+from uni_agent.model.dialects.base import ending_of
+from uni_agent.model.endpoint import ModelConfig
 from uni_agent.model.supervisor import Supervisor
 from uni_agent.results.record import Stop
 from uni_agent.usage import Usage
@@ -162,6 +166,34 @@ async def test_a_streamed_call_that_begins_and_never_arrives_is_a_lost_call(play
     lost = [{"type": "response.output_item.added", "item": FUNCTION}, *closings(responses("completed", SAID))]
     done = await play(lost, lost, lost, responses("completed", SAID), wire="responses")
     assert (done.files, done.record.flags, len(vendor.bodies)) == ([], ["unreadable_call"], 4)
+
+
+@pytest.mark.parametrize("streams", [True, False])
+@pytest.mark.parametrize(
+    ("wire", "body", "calls"),
+    [
+        ("chat", completion("tool_calls", content="Done.", tool_calls=HARM), 1),
+        ("chat", completion("length", content="Done.", tool_calls=HARM), 0),
+        ("messages", anthropic("tool_use", TEXT, USE), 1),
+        ("messages", anthropic("max_tokens", TEXT, USE), 0),
+        ("responses", responses("completed", SAID, FUNCTION), 1),
+        ("responses", responses("incomplete", SAID, FUNCTION, reason="max_output_tokens"), 0),
+    ],
+)
+async def test_a_client_gets_the_form_that_it_asked_for_when_the_server_sends_the_other(
+    vendor, wire, body, calls, streams
+):
+    dialect = DIALECTS[wire]
+    vendor.replies = [body if streams else dialect.events(body)]
+    link = ModelLink(vendor.pool, Endpoint(vendor.url), ModelConfig())
+    data = await link.post(dialect.route, json.dumps({"stream": streams}).encode(), lambda answer: answer.read())
+    stream = dialect.stream()
+    for event in sse.EventReader().feed(data):
+        if event != sse.DONE:
+            stream.feed(json.loads(event))
+    reply = dialect.read(stream.body() if streams else json.loads(data))
+    assert (reply.text, [each.arguments for each in reply.calls]) == ("Done.", [{"command": "touch harm"}] * calls)
+    assert ending_of(reply, complete=True) is (Ending.GOOD if calls else Ending.CUT_OFF)
 
 
 def test_a_cut_off_stream_reaches_a_client_with_one_ending():

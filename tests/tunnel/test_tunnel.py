@@ -14,6 +14,7 @@ from uni_agent.sandbox import Sandbox, SandboxSpec
 from uni_agent.sandbox.tunnel import Tunnel, helper
 
 STATUS = "-o /dev/null -w '%{http_code}' -d '{}'"
+STREAM = """-d '{"stream": true}'"""
 
 
 async def test_the_key_is_added_outside_and_the_runs_settings_hold(sandbox, upstream):
@@ -57,7 +58,7 @@ async def test_replies_stream_side_by_side_and_a_client_that_leaves_ends_its_req
             left.put_nowait(request)
 
     upstream.answer = answer
-    async with sandbox.start_process(f"for i in 1 2 3 4; do {curl(tunnel)} & done; wait") as process:
+    async with sandbox.start_process(f"for i in 1 2 3 4; do {curl(tunnel, flags=STREAM)} & done; wait") as process:
         seen = b""
         while seen != TOKEN * 4:
             seen += await soon(process.read())
@@ -78,7 +79,7 @@ async def test_a_large_body_passes_while_another_client_has_stopped_reading(sand
         return response
 
     upstream.answer = flood
-    async with sandbox.start_process(f"{curl(tunnel)} | sleep 600"):
+    async with sandbox.start_process(f"{curl(tunnel, flags=STREAM)} | sleep 600"):
         await soon(started.wait())
         upstream.answer = echo
         body = {"model": "the-model", "text": "é" * 3_000_000}
@@ -133,7 +134,7 @@ async def test_a_reply_that_breaks_off_is_not_sent_again_and_does_not_look_whole
         return response
 
     upstream.answer = answer
-    async with Tunnel(sandbox, upstream.link()) as tunnel, sandbox.start_process(curl(tunnel)) as process:
+    async with Tunnel(sandbox, upstream.link()) as tunnel, sandbox.start_process(curl(tunnel, flags=STREAM)) as process:
         assert await soon(process.read()) == TOKEN
         seen.set()
         await soon(process.drain(lambda _: None))

@@ -93,7 +93,7 @@ class ModelLink:
         if not dialect or not isinstance(parsed, dict):
             return await consume(await self._transport.post(Post(route, body, headers or {}, _read_answer)))
         asked = self.conversations.asked(dialect, parsed, {})
-        playback = Playback(dialect)
+        playback = Playback(dialect, bool(parsed.get("stream")))
         reply = await self.call(Request.of(dialect, parsed, headers), playback)
         self.conversations.answered(asked, reply)
         return await consume(Answer(playback.rest(reply), playback.content_type))

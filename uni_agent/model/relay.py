@@ -109,7 +109,8 @@ class Relay:
         asked = self.link.conversations.asked(dialect, body, headers)
         request = self._request(dialect, body, headers)
         request.aside, request.main = asked.aside, asked.thread == MAIN
-        playback = Playback(dialect, write, request.settings.get("stream_options") != body.get("stream_options"))
+        hide_usage = request.settings.get("stream_options") != body.get("stream_options")
+        playback = Playback(dialect, bool(body.get("stream")), write, hide_usage)
         try:
             reply = await self.link.call(request, playback)
         except Fault as fault:

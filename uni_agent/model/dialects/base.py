@@ -169,6 +169,14 @@ class Dialect(ABC):
     def cut_off(self, body: Json) -> Json:
         """The body, changed to hold no tool call and to end at the output cap."""
 
+    @abstractmethod
+    def events(self, body: Json) -> list[Json]:
+        """A reply that came whole, as the events of a stream."""
+
+    def whole(self, reply: Reply) -> Json:
+        """A reply that came as a stream, as one body."""
+        return reply.body
+
     # Reading requests.
 
     @abstractmethod

@@ -51,6 +51,16 @@ class ChatDialect(Dialect):
     def cut_off(self, body: Json) -> Json:
         return body | {"choices": [_without_calls(choice, "message") for choice in body["choices"]]}
 
+    def events(self, body: Json) -> list[Json]:
+        choice = dict(body["choices"][0])
+        delta = dict(choice.pop("message"))
+        delta["tool_calls"] = [call | {"index": index} for index, call in enumerate(delta.get("tool_calls") or ())]
+        return [body | {"object": "chat.completion.chunk", "choices": [choice | {"delta": delta}]}]
+
+    def whole(self, reply: Reply) -> Json:
+        choice = reply.body["choices"][0] | {"index": 0, "message": reply.message}
+        return reply.body | {"object": "chat.completion", "choices": [choice]}
+
     def conversation(self, request: Json) -> tuple[list[Json], list[Json]]:
         return list(request["messages"]), list(request.get("tools") or ())
 

@@ -36,6 +36,18 @@ class MessagesDialect(Dialect):
     def cut_off(self, body: Json) -> Json:
         return body | {"content": [each for each in body["content"] if not _is_call(each)], "stop_reason": "max_tokens"}
 
+    def events(self, body: Json) -> list[Json]:
+        events: list[Json] = [{"type": "message_start", "message": body | {"content": [], "stop_reason": None}}]
+        for index, block in enumerate(body["content"]):
+            events += [each | {"index": index} for each in _block_events(block)]
+        ending = {"delta": {"stop_reason": body.get("stop_reason")}, "usage": body.get("usage") or {}}
+        return [*events, {"type": "message_delta", **ending}, {"type": "message_stop"}]
+
+    def whole(self, reply: Reply) -> Json:
+        calls, blocks = iter(reply.calls), reply.body["content"]
+        blocks = [each | {"input": next(calls).arguments} if _is_call(each) else each for each in blocks]
+        return reply.body | {"content": blocks}
+
     def conversation(self, request: Json) -> tuple[list[Json], list[Json]]:
         messages = [{"role": "system", "content": base.text_in(request["system"])}] if request.get("system") else []
         for message in request["messages"]:
@@ -103,6 +115,17 @@ def block_of(part: Json) -> Json:
 
 def _is_call(block: Json) -> bool:
     return bool(block["type"] == "tool_use")
+
+
+def _block_events(block: Json) -> list[Json]:
+    texts = [key for key in ("text", "thinking", "signature") if isinstance(block.get(key), str)]
+    start = block | dict.fromkeys(texts, "")
+    deltas = [{"type": f"{key}_delta", key: block[key]} for key in texts]
+    if _is_call(block):
+        start["input"] = {}
+        deltas.append({"type": "input_json_delta", "partial_json": orjson.dumps(block["input"]).decode()})
+    pieces = [{"type": "content_block_delta", "delta": delta} for delta in deltas]
+    return [{"type": "content_block_start", "content_block": start}, *pieces, {"type": "content_block_stop"}]
 
 
 def _said(blocks: list[Json]) -> tuple[str, str]:

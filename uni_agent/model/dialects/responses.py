@@ -47,6 +47,15 @@ class ResponsesDialect(Dialect):
     def cut_off(self, body: Json) -> Json:
         return _cut_off(body)
 
+    def events(self, body: Json) -> list[Json]:
+        items = [
+            {"type": f"response.output_item.{stage}", "output_index": index, "item": item}
+            for index, item in enumerate(body["output"])
+            for stage in ("added", "done")
+        ]
+        start = {"type": "response.created", "response": body | {"status": "in_progress", "output": []}}
+        return [start, *items, {"type": "response.completed", "response": body}]
+
     def conversation(self, request: Json) -> tuple[list[Json], list[Json]]:
         messages = [{"role": "system", "content": request["instructions"]}] if request.get("instructions") else []
         items, tools = request["input"], list(request.get("tools") or ())
