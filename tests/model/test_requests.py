@@ -177,6 +177,12 @@ async def test_a_key_that_a_server_quotes_is_hidden_however_it_is_written(play, 
     assert "[key]" in shown and not any(part in shown for part in ("first", "fourth", "in-the-query", "version=[key]"))
 
 
+@pytest.mark.parametrize("flag", ["--base-url ", "--base-url=", "--set agent.model.base_url="])
+def test_the_printed_resume_command_hides_the_keys_in_a_url(flag):
+    words = f"run {flag}https://me:secret-1@host/v1?api-version=2&key=secret-2".split()
+    assert "https://...@host/v1?api-version=2&key=...'" in resume_command(words, "--run-id", "r", "logs")
+
+
 def test_the_printed_resume_command_hides_a_header():
     command = resume_command(["run", "--set", "agent.model.headers.X-Team=team-secret-1"], "--run-id", "r", "logs")
     assert "X-Team=..." in command and "team-secret-1" not in command

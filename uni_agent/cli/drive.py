@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import os
+import re
 import shlex
 import signal
 import sys
@@ -13,8 +14,9 @@ from collections.abc import Sequence
 from uni_agent.batch.blocking import new_loop
 from uni_agent.batch.job import Job
 from uni_agent.batch.launch import BatchRunner
-from uni_agent.batch.manifest import SECRET
+from uni_agent.batch.manifest import SECRET, URL_LOGIN
 from uni_agent.cli.progress import Progress, log_to_terminal, say
+from uni_agent.model.endpoint import SECRET_PARAMETER
 from uni_agent.results.result import printable, summary
 
 
@@ -83,5 +85,14 @@ def resume_command(argv: Sequence[str], id_flag: str, run_id: str, log_dir: str)
         program, kept = [sys.executable, script], kept[1:]
     else:
         program = [script if os.path.basename(script) == "uni-agent" else "uni-agent"]
-    command = shlex.join([*program, *kept, "--log-dir", log_dir, id_flag, run_id])
+    command = shlex.join([*program, *map(_without_url_keys, kept), "--log-dir", log_dir, id_flag, run_id])
     return command + ("  # with your key in API_KEY" if had_key else "")
+
+
+def _without_url_keys(word: str) -> str:
+    if "://" not in word:
+        return word
+    word = URL_LOGIN.sub("...", word)
+    return re.sub(
+        r"([?&][^=&]*=)[^&]*", lambda pair: f"{pair[1]}..." if SECRET_PARAMETER.search(pair[1]) else pair[0], word
+    )
