@@ -23,9 +23,9 @@ def log_dir(given: str | None, run_id: str | None = None) -> Path:
     name = default_log_dir() if given is None else given
     check_not_left_behind(Path(name), run_id)
     try:
-        if name and user_path(name).is_dir():
-            return user_path(name)
-    except (OSError, RuntimeError) as error:
+        if name and (folder := user_path(name)).is_dir():
+            return folder
+    except OSError as error:
         raise BadInput(f"--log-dir {name[:200]!r} cannot be read: {error}.") from None
     raise BadInput(f"--log-dir {name!r} is not a folder. Give the one that `uni-agent run` wrote to.")
 

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 
 from uni_agent.cli import text
 from uni_agent.errors import BadInput, choices
+from uni_agent.files import user_path
 
 if TYPE_CHECKING:
     from uni_agent.viewer.server import Viewer
@@ -42,7 +43,7 @@ def main(args: argparse.Namespace) -> int:
 def _log_dir(given: str | None, run_id: str | None) -> Path:
     """Unlike the other commands, this one takes a folder that a run has yet to create."""
     if name := os.environ.get("UNI_AGENT_LOG_DIR") if given is None else given:
-        folder = Path(os.path.expanduser(name))
+        folder = user_path(name)
         try:
             folder.stat()
         except FileNotFoundError:

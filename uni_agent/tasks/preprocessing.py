@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import os
 import re
 import sys
 from collections.abc import Callable, Iterable, Sequence
@@ -14,7 +13,7 @@ from rich.console import Console
 from rich.progress import track
 
 from uni_agent.errors import BadInput
-from uni_agent.files import replacing
+from uni_agent.files import replacing, user_path
 
 Item = TypeVar("Item")
 
@@ -31,7 +30,7 @@ def with_progress(items: Sequence[Item]) -> Iterable[Item]:
 
 
 def run(read_rows: Callable[[], list[dict[str, Any]]], folder: str, file_name: str) -> int:
-    target = Path(os.path.expanduser(folder), file_name)
+    target = user_path(folder) / file_name
     try:
         rows = read_rows()
         write_rows(rows, target)

@@ -14,7 +14,7 @@ from typing import Any, BinaryIO
 import ijson
 
 from uni_agent.errors import BadInput
-from uni_agent.files import MAX_DEPTH, open_input, records_in, too_deep
+from uni_agent.files import MAX_DEPTH, open_input, records_in, too_deep, user_path
 
 Records = Iterator[tuple[str, dict[str, Any]]]
 
@@ -32,7 +32,7 @@ def files_of(source: str, split: str) -> list[Path]:
     # The `datasets` library knows more layouts, but it adds 125 MB to an install (with pandas and numpy), takes 0.8 s
     # to import and needs pyarrow 24. These patterns cover the layouts that the hub itself writes.
     patterns = [f"{folder}{split}{end}.parquet" for folder in ("", "*/") for end in ("", "-*", "/*")]
-    path = _download(source, patterns) if is_published(source) else Path(os.path.expanduser(source))
+    path = _download(source, patterns) if is_published(source) else user_path(source)
     if not is_published(source) and not os.path.isdir(path):
         return [path]
     if files := sorted({file for pattern in patterns for file in path.glob(pattern)}):

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from uni_agent.errors import Fault, Kind
+from uni_agent.files import user_path
 from uni_agent.sandbox import Sandbox
 from uni_agent.sandbox.kits import Kit
 from uni_agent.sandbox.quoting import quote
@@ -53,7 +54,7 @@ async def ask_version(sandbox: Sandbox, program: str) -> str:
 
 def host_program(executable: str, inside: str) -> Path:
     """`executable` is the program, or a folder that holds it at `inside`, with all that it needs."""
-    path = Path(os.path.expanduser(executable))
+    path = user_path(executable)
     program = path / inside if os.path.isdir(path) else path
     if not os.path.isfile(program) or not os.access(program, os.R_OK | os.X_OK):
         fix = "Give the path of its Linux build on this machine, or leave the key out to use the pinned version."
@@ -63,7 +64,7 @@ def host_program(executable: str, inside: str) -> Path:
 
 def copy_kit(executable: str, inside: str) -> Kit:
     program = host_program(executable, inside)
-    source, stat = Path(os.path.expanduser(executable)).resolve(), program.stat()
+    source, stat = user_path(executable).resolve(), program.stat()
 
     def copy(folder: Path) -> None:
         if source.is_dir():

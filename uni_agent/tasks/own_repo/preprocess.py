@@ -4,11 +4,9 @@ from __future__ import annotations
 
 import argparse
 import asyncio
-import os
 import sys
 from collections import Counter
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 from rich.console import Console
@@ -170,7 +168,7 @@ def make_parser() -> argparse.ArgumentParser:
 
 def main(argv: Sequence[str] | None = None) -> int:
     args = make_parser().parse_args(argv)
-    target = Path(os.path.expanduser(args.local_save_dir), FILE_NAME)
+    target = user_path(args.local_save_dir) / FILE_NAME
 
     def write(left_out: Counter[str]) -> int:
         made = asyncio.run(RowMaker(args).make_rows(left_out))

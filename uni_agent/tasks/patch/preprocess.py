@@ -17,6 +17,7 @@ from rich.console import Console
 from rich.progress import Progress
 
 from uni_agent.errors import BadInput
+from uni_agent.files import user_path
 from uni_agent.schema import KeyProblem, parse
 from uni_agent.tasks import preprocessing, sources
 from uni_agent.tasks.base import TaskOptions
@@ -76,7 +77,7 @@ class TaskSet:
     def main(self, argv: Sequence[str] | None = None) -> int:
         parser = self.make_parser()
         args = parser.parse_args(argv)
-        target = Path(os.path.expanduser(args.local_save_dir), self.output_name(args.dataset, args.split))
+        target = user_path(args.local_save_dir) / self.output_name(args.dataset, args.split)
         if os.path.realpath(os.path.expanduser(args.dataset)) == os.path.realpath(target):
             parser.error(f"{args.dataset} would be overwritten. Choose another --local-save-dir.")
         return report(lambda left_out: self._write(args, target, left_out), target)
